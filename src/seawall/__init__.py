@@ -1,0 +1,37 @@
+"""Train image classifiers that resist adversarial attacks, and find out how robust any classifier really is."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from seawall.core.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    from seawall.defences.code_design import design_code
+    from seawall.evaluation.audit import audit
+    from seawall.evaluation.result import AuditResult
+    from seawall.recipes.train import train
+    from seawall.training.runs import load
+
+__version__ = "0.1.0"
+__all__ = ["AuditResult", "InputError", "TrainingError", "audit", "design_code", "load", "train"]
+
+# Imported on first use, so that the command line can show its help without torch.
+_HOMES = {
+    "AuditResult": "evaluation.result",
+    "audit": "evaluation.audit",
+    "design_code": "defences.code_design",
+    "load": "training.runs",
+    "train": "recipes.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "attacks":
+        return import_module("seawall.attacks")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'seawall' has no attribute '{name}'")
+    return getattr(import_module(f"seawall.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

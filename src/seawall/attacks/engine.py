@@ -1,0 +1,181 @@
+"""The one attack loop. An attack is a loss, a step rule, a stop rule and a keep rule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from seawall.core.surface import Surface, lead
+from seawall.core.threat import Threat
+
+# Takes the guide's scores, the true labels and the targets, if any. Gives one value per row, to be raised.
+Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+class Rows(NamedTuple):
+    """What to attack. One image may fill several rows, each with its own target or start."""
+
+    origin: Tensor
+    labels: Tensor
+    targets: Tensor | None = None
+    start: Tensor | None = None
+    image: Tensor | None = None  # rows with the same number all stop once one of them succeeds
+
+
+class Reading(NamedTuple):
+    """What one pass says of each row."""
+
+    loss: Tensor
+    gap: Tensor  # the deployed lead over the row's target; where the row is misclassified, over the winner
+    gradient: Tensor | None
+
+
+@dataclass
+class State:
+    """The rows that are still running. `memory` is the step rule's own, with one entry per row in each tensor."""
+
+    threat: Threat
+    generator: torch.Generator | None
+    origin: Tensor
+    point: Tensor
+    steps: int
+    step: int = 0
+    memory: dict[str, Tensor] = field(default_factory=dict)
+
+    def narrow(self, rows: Tensor) -> None:
+        self.origin, self.point = self.origin[rows], self.point[rows]
+        self.memory = {name: value[rows] for name, value in self.memory.items()}
+
+
+class StepRule(Protocol):
+    @property
+    def needs_gradient(self) -> bool: ...
+
+    def start(self, threat: Threat, origin: Tensor, generator: torch.Generator | None) -> Tensor: ...
+
+    def advance(self, state: State, reading: Reading) -> Tensor:
+        """The next allowed point of each row."""
+
+
+class Keep(Enum):
+    LAST = auto()  # never asks whether a point succeeded, so it runs every step
+    LAST_SUCCESS = auto()  # or the last point, where none succeeded
+    CLOSEST = auto()  # the point with the smallest gap
+
+
+@dataclass(frozen=True)
+class Attack:
+    loss: Loss
+    rule: StepRule
+    steps: int
+    keep: Keep = Keep.CLOSEST
+    stop_at_success: bool = True
+    draws: int = 1  # passes to average at each point, for a randomised model
+    jitter: float = 0.0  # noise added to each draw, as a share of eps, to smooth a rough gradient
+
+
+class Outcome(NamedTuple):
+    """The kept point of each row, with the gap there. `Keep.LAST` does not measure it, and gives infinity."""
+
+    point: Tensor
+    gap: Tensor
+
+
+@dataclass(frozen=True)
+class Engine:
+    """Runs attacks. The live rows are batched afresh at each step, so batches stay full as rows finish."""
+
+    threat: Threat
+    generator: torch.Generator | None = None
+    batch_size: int = 256
+    # A success shallower than this could be undone by rounding, so the row carries on.
+    depth: float = 0.0
+    interrupt: Callable[[], bool] = lambda: False
+
+    def run(self, attack: Attack, surface: Surface, rows: Rows) -> Outcome:
+        start = attack.rule.start(self.threat, rows.origin, self.generator) if rows.start is None else rows.start
+        state = State(self.threat, self.generator, rows.origin, start, attack.steps)
+        kept = Outcome(start.clone(), rows.origin.new_full((len(start),), torch.inf))
+        live = torch.arange(len(start), device=start.device)
+        labels, targets = rows.labels, rows.targets
+        for state.step in range(attack.steps + 1):
+            last = state.step == attack.steps
+            if not len(live) or self.interrupt() or (last and attack.keep is Keep.LAST):
+                break
+            reading = self.read(attack, surface, state.point, labels, targets, attack.rule.needs_gradient and not last)
+            if attack.keep is not Keep.LAST:
+                _keep(attack.keep, kept, live, state.point, reading)
+            if last:
+                break
+            state.point = attack.rule.advance(state, reading)
+            if attack.stop_at_success and (done := reading.gap < -self.depth).any():
+                if rows.image is not None:
+                    done = torch.isin(rows.image[live], rows.image[live[done]])
+                going = (~done).nonzero()[:, 0]
+                state.narrow(going)
+                live, labels, targets = live[going], labels[going], None if targets is None else targets[going]
+        return Outcome(state.point, kept.gap) if attack.keep is Keep.LAST else kept
+
+    def read(
+        self, attack: Attack, surface: Surface, point: Tensor, labels: Tensor, targets: Tensor | None, gradient: bool
+    ) -> Reading:
+        batches = -(-len(point) // self.batch_size)
+        size = -(-len(point) // batches)
+        parts = []
+        for first in range(0, len(point), size):
+            rows = slice(first, first + size)
+            aims = None if targets is None else targets[rows]
+            parts.append(self._average(attack, surface, point[rows], labels[rows], aims, gradient))
+        if len(parts) == 1:
+            return parts[0]
+        loss, gap, gradients = zip(*parts, strict=True)
+        return Reading(torch.cat(loss), torch.cat(gap), torch.cat(gradients) if gradient else None)
+
+    def _average(
+        self, attack: Attack, surface: Surface, point: Tensor, labels: Tensor, targets: Tensor | None, gradient: bool
+    ) -> Reading:
+        def draw(pixels: Tensor) -> Reading:
+            return _read_once(attack, surface, pixels, labels, targets, gradient)
+
+        first = draw(point)
+        if attack.draws == 1 or (attack.jitter and not gradient):
+            return first
+        noise = self.threat.scaled(attack.jitter)
+        others = (noise.sample(point, self.generator) if attack.jitter else point for _ in range(attack.draws - 1))
+        loss, gap, gradients = zip(first, *map(draw, others), strict=True)
+        total = torch.stack(gradients).mean(0) if gradient else None
+        if attack.jitter:
+            return first._replace(gradient=total)
+        return Reading(torch.stack(loss).mean(0), torch.stack(gap).mean(0), total)
+
+
+def _read_once(
+    attack: Attack, surface: Surface, point: Tensor, labels: Tensor, targets: Tensor | None, with_gradient: bool
+) -> Reading:
+    gradient = None
+    with torch.set_grad_enabled(with_gradient):
+        pixels = point.detach().requires_grad_(with_gradient)
+        guide, deployed = surface(pixels, labels)
+        values = attack.loss(guide, labels, targets)
+        if with_gradient and values.requires_grad:
+            (gradient,) = torch.autograd.grad(values.sum(), pixels, allow_unused=True)
+    if with_gradient:
+        gradient = torch.zeros_like(point) if gradient is None else gradient.nan_to_num(0, 1e30, -1e30).contiguous()
+    if attack.keep is Keep.LAST:
+        return Reading(values.detach(), point.new_full((len(point),), torch.inf), gradient)
+    deployed = deployed.detach().to(point.dtype)
+    margin = lead(deployed, labels).nan_to_num(-torch.inf)
+    gap = margin if targets is None else torch.where(margin < 0, margin, lead(deployed, labels, targets))
+    return Reading(values.detach(), gap, gradient)
+
+
+def _keep(rule: Keep, kept: Outcome, live: Tensor, point: Tensor, reading: Reading) -> None:
+    best = kept.gap[live]
+    # Ties go to the later point: on a plateau, it has followed the guide further.
+    better = reading.gap <= best if rule is Keep.CLOSEST else (reading.gap < 0) | (best >= 0)
+    rows = better.nonzero()[:, 0]
+    kept.point.index_copy_(0, live[rows], point.index_select(0, rows))
+    kept.gap.index_copy_(0, live[rows], reading.gap[rows])

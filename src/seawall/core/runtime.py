@@ -1,0 +1,81 @@
+"""Devices, threads, modes and random streams."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from seawall.core.errors import InputError
+
+Device = str | torch.device | None
+Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+
+
+def choose_device(wanted: Device = None) -> torch.device:
+    """The named device, or else a CUDA device where there is one."""
+    if wanted in (None, "auto"):
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(wanted)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"Device '{wanted}' cannot be used: {str(error).splitlines()[0]}") from None
+    return device
+
+
+def derive_seed(*keys: int) -> int:
+    return int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0])
+
+
+def stream(*keys: int) -> torch.Generator:
+    """A random stream that depends on its keys alone, so that work can be reordered or resumed."""
+    return torch.Generator().manual_seed(derive_seed(*keys))
+
+
+@contextmanager
+def seeded(*keys: int) -> Iterator[None]:
+    """Seed torch's global streams, which layers draw from, and give the caller's back afterwards."""
+    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in devices)):
+            generator.manual_seed(derive_seed(*keys))
+        yield
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Each submodule then gets its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def workers(jobs: int, device: torch.device) -> Iterator[Mapper]:
+    """A `map` for independent jobs. On a CPU each gets its own cores: small layers share cores badly."""
+    cores = torch.get_num_threads()
+    count = min(jobs, cores) if device.type == "cpu" else 1
+    if count == 1:
+        yield map
+        return
+
+    def take_share() -> None:
+        # A thread's first query copies the global count, which would undo a setting made before it.
+        torch.get_num_threads()
+        torch.set_num_threads(cores // count)
+
+    pool = ThreadPoolExecutor(count, initializer=take_share)
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)

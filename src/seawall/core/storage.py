@@ -1,0 +1,86 @@
+"""Versioned JSON and safetensors files, written so that a reader never sees half of one."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from seawall.core.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+VERSIONS = {"seawall-run": 1, "seawall-checkpoint": 1, "seawall-audit": 1}
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with draft.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def encode(kind: str, fields: Mapping[str, Any]) -> str:
+    return json.dumps({"format": kind, "version": VERSIONS[kind], **fields}, indent=1, allow_nan=False) + "\n"
+
+
+def decode(kind: str, text: str | bytes, path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict) or fields.pop("format", None) != kind:
+        raise InputError(f"{path} is not a {kind} file.")
+    if (version := fields.pop("version", None)) != VERSIONS[kind]:
+        raise InputError(f"{path} has format version {version}; this seawall reads {VERSIONS[kind]}. Upgrade seawall.")
+    return fields
+
+
+def read_record(kind: str, path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"{path.parent} is not a {kind} folder: it has no {path.name}.")
+    return decode(kind, path.read_bytes(), path)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "") -> None:
+    plain = {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
+    write_atomically(path, safetensors.torch.save(plain, {"note": note}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
+    """The tensors in a file, and the note that was stored with them."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, (file.metadata() or {}).get("note", "")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+def require_vacant(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not empty. Choose another folder, or remove it.")
+
+
+def draft_of(folder: Path) -> Path:
+    """Where a folder is put together, before one rename publishes it."""
+    folder = folder.resolve()
+    return folder.with_name(f"{folder.name}.partial")
+
+
+def publish(folder: Path) -> None:
+    require_vacant(folder)
+    if folder.exists():
+        folder.resolve().rmdir()
+    draft_of(folder).rename(folder.resolve())

@@ -1,0 +1,48 @@
+"""Surfaces: differentiable stand-ins that guide an attack. Surfaces propose; the deployed model judges."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from torch import Tensor
+
+Classifier = Callable[[Tensor], Tensor]
+
+
+class Scores(NamedTuple):
+    """Two sets of (batch, classes) scores from one pass."""
+
+    guide: Tensor
+    deployed: Tensor
+
+
+# Takes pixels and their true labels.
+Surface = Callable[[Tensor, Tensor], Scores]
+
+
+@runtime_checkable
+class OffersSurfaces(Protocol):
+    """A defence that knows where its own gradients may mislead, and offers ways round."""
+
+    def surfaces(self) -> Mapping[str, Surface]: ...
+
+
+def own_surface(model: Classifier) -> Surface:
+    def surface(pixels: Tensor, labels: Tensor) -> Scores:
+        scores = model(pixels)
+        return Scores(scores, scores)
+
+    return surface
+
+
+def class_score(scores: Tensor, classes: Tensor) -> Tensor:
+    return scores.gather(1, classes[:, None])[:, 0]
+
+
+def without_class(scores: Tensor, classes: Tensor) -> Tensor:
+    return scores.scatter(1, classes[:, None], float("-inf"))
+
+
+def lead(scores: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
+    """How far each true class is ahead of its target, or of the best other class."""
+    rival = without_class(scores, labels).max(1).values if targets is None else class_score(scores, targets)
+    return class_score(scores, labels) - rival

@@ -1,0 +1,1 @@
+"""Labelled images, from a name, a path or Python objects."""

@@ -1,0 +1,34 @@
+"""Random changes to a whole batch at once."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from seawall.core.errors import InputError
+from seawall.core.threat import per_row, uniform
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    flip: bool = False  # mirror half of the images
+    shift: int = 0  # pad by this many pixels, and crop at random
+    noise: float = 0.0  # move each pixel up or down by this much
+
+    def __post_init__(self) -> None:
+        if self.shift < 0 or not 0 <= self.noise <= 1:
+            raise InputError("shift must not be negative, and noise must lie in [0, 1].")
+
+    def __call__(self, pixels: Tensor, generator: torch.Generator) -> Tensor:
+        count, _, height, width = pixels.shape
+        if self.flip:
+            mirrored = (torch.rand(count, generator=generator) < 0.5).to(pixels.device)
+            pixels = torch.where(per_row(mirrored, pixels), pixels.flip(3), pixels)
+        if self.shift:
+            crops = functional.pad(pixels, [self.shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
+            top, left = torch.randint(2 * self.shift + 1, (2, count), generator=generator)
+            pixels = crops[torch.arange(count), :, top, left]
+        if self.noise:
+            pixels = (pixels + self.noise * uniform(pixels, generator).sign()).clamp(0, 1)
+        return pixels

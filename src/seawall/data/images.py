@@ -1,0 +1,128 @@
+"""Labelled images in memory, and the checks that any pixels and labels go through."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seawall.core.errors import InputError
+from seawall.core.runtime import stream
+
+# Float pipelines overshoot [0, 1] by a few rounding errors.
+RANGE_SLACK = 1e-5
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    pixels: Tensor  # (count, channels, height, width): uint8, or floats in [0, 1]
+    labels: Tensor
+    class_names: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        channels, height, width = self.pixels.shape[1:]
+        return channels, height, width
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.class_names or tuple(map(str, range(int(self.labels.max()) + 1)))
+
+    def batch(self, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
+        return as_floats(self.pixels[rows]), self.labels[rows]
+
+    def subset(self, rows: Tensor | slice) -> "ImageSet":
+        return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
+
+    def sample(self, count: int, seed: int) -> "ImageSet":
+        """A random part, in its own order. The first images would not do: files are often sorted by class."""
+        if count >= len(self):
+            return self
+        return self.subset(torch.randperm(len(self), generator=stream(seed))[:count].sort().values)
+
+    def split(self, share: float) -> tuple["ImageSet", "ImageSet"]:
+        """The rest, and `share` of each class. No run's seed changes this, so held-out images stay held out."""
+        order = torch.randperm(len(self), generator=stream(len(self)))
+        held = torch.zeros(len(self), dtype=torch.bool)
+        for label in self.labels.unique():
+            rows = order[self.labels[order] == label]
+            held[rows[: min(max(1, round(share * len(rows))), len(rows) - 1)]] = True
+        return self.subset(~held), self.subset(held)
+
+    def digest(self) -> str:
+        sha = hashlib.sha256(repr(tuple(self.pixels.shape)).encode())
+        for part in (*self.pixels.split(1024), self.labels):
+            sha.update(part.contiguous().numpy().data)
+        return sha.hexdigest()
+
+
+def as_floats(pixels: Tensor) -> Tensor:
+    return pixels / 255 if pixels.dtype == torch.uint8 else pixels
+
+
+def _tensor(values: Any, name: str) -> Tensor:
+    try:
+        if isinstance(values, Tensor):
+            return values.detach().cpu()
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+            return torch.stack(list(values)).detach().cpu()
+        return torch.from_numpy(np.array(values, order="C"))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"The {name} must be numbers in an array of one shape: {error}") from None
+
+
+def check_pixels(values: Any) -> Tensor:
+    """As (count, channels, height, width), in uint8, float32 or float64."""
+    pixels = _tensor(values, "images")
+    if pixels.numel() == 0:
+        raise InputError("There are no images.")
+    if pixels.ndim == 3:
+        pixels = pixels[:, None]
+    if pixels.ndim != 4:
+        raise InputError(f"Images must have the shape (count, channels, height, width), not {tuple(pixels.shape)}.")
+    if pixels.shape[1] > 4 and pixels.shape[3] in (1, 3) and pixels.shape[2] > 4:
+        pixels = pixels.permute(0, 3, 1, 2)
+    if pixels.dtype == torch.uint8:
+        return pixels.contiguous()
+    if not pixels.is_floating_point():
+        raise InputError(f"Pixels must be uint8, or floats in [0, 1], not {pixels.dtype}.")
+    pixels = pixels.to(torch.promote_types(pixels.dtype, torch.float32)).contiguous()
+    low, high = map(float, pixels.aminmax())
+    if not np.isfinite([low, high]).all():
+        raise InputError("Some pixels are NaN or infinite.")
+    if low < -RANGE_SLACK or high > 1 + RANGE_SLACK:
+        raise InputError(
+            f"Pixels must lie in [0, 1], but these range from {low:.4g} to {high:.4g}. If they are normalised, pass "
+            "the raw images and give the normalisation as the mean and std options. If they run to 255, divide by 255."
+        )
+    return pixels.clamp(0, 1) if low < 0 or high > 1 else pixels
+
+
+def check_labels(values: Any, count: int) -> Tensor:
+    """Class numbers, from a list, a column or one-hot rows."""
+    labels = torch.atleast_1d(_tensor(values, "labels"))
+    if len(labels) != count:
+        raise InputError(f"The lengths differ: {count} images, but {len(labels)} labels.")
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        if not (((labels == 0) | (labels == 1)).all() and (labels.sum(1) == 1).all()):
+            raise InputError("Labels with several columns must be one-hot: a single 1 in each row.")
+        labels = labels.byte().argmax(1)
+    if labels.numel() != count or (labels.long() != labels).any():
+        raise InputError("Labels must be whole class numbers, one for each image.")
+    labels = labels.flatten().long()
+    if labels.min() < 0:
+        raise InputError(f"Label {int(labels.min())} is out of range: labels start at 0.")
+    return labels
+
+
+def from_arrays(pixels: Any, labels: Any, class_names: tuple[str, ...] = ()) -> ImageSet:
+    checked = check_pixels(pixels)
+    images = ImageSet(checked, check_labels(labels, len(checked)), class_names)
+    if class_names and (highest := int(images.labels.max())) >= len(class_names):
+        raise InputError(f"Label {highest} is out of range: there are {len(class_names)} class names.")
+    return images

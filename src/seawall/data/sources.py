@@ -1,0 +1,133 @@
+"""One way in for every kind of data, and the rules for training, validation and test splits."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from seawall.core.errors import InputError, unknown
+from seawall.core.runtime import seeded
+from seawall.data import files
+from seawall.data.images import ImageSet, check_labels, check_pixels, from_arrays
+from seawall.data.named import NAMED
+
+# A name, a path, a pair of images and labels, a Dataset or a DataLoader.
+Data = Any
+
+VALIDATION_SHARE = 0.02
+# A small set gives up to a tenth, so that its validation accuracy means something.
+FEWEST_VALIDATION_IMAGES = 100
+TEST_SHARE = 0.2
+
+
+def load_training(data: Data) -> tuple[ImageSet, ImageSet]:
+    """The training images and the validation images. Test images are left out."""
+    if not _is_stored(data):
+        return _hold_out(_from_objects(data))
+    splits = _stored_splits(data, None)
+    if "train" not in splits and "all" not in splits:
+        raise InputError(f"{data} has no training images.")
+    training = splits["train"]() if "train" in splits else splits["all"]().split(TEST_SHARE)[0]
+    if "validation" not in splits or "test" not in splits:
+        # Where there is no test split, the audit takes the validation split, so training must not choose on it.
+        return _hold_out(training)
+    return training, with_classes(_stored_splits(data, training.shape)["validation"](), training.names)
+
+
+def load_test(data: Data, shape: files.Shape | None = None, trained_on: str = "") -> ImageSet:
+    """The images to audit. Where a run, known by `trained_on`, learnt from an unsplit set: the part it left out."""
+    if not _is_stored(data):
+        return _from_objects(data)
+    splits = _stored_splits(data, shape)
+    if held_out := splits.get("test") or splits.get("validation"):
+        return held_out()
+    if "all" not in splits:
+        raise InputError(f"{data} has training images alone. Audit on images that the model has not seen.")
+    images = splits["all"]()
+    if trained_on:
+        rest, test = images.split(TEST_SHARE)
+        if _hold_out(rest)[0].digest() == trained_on:
+            return test
+    return images
+
+
+def with_classes(images: ImageSet, names: tuple[str, ...]) -> ImageSet:
+    """Number the labels as a model with these classes does. Folders are matched by name, never by position."""
+    if not images.class_names:
+        return replace(images, class_names=names)
+    numbers = {str(number): number for number in range(len(names))} | {name: i for i, name in enumerate(names)}
+    if names == tuple(map(str, range(len(names)))) and len(images.class_names) == len(names):
+        numbers = {name: number for number, name in enumerate(images.class_names)} | numbers
+    if strangers := [name for name in images.class_names if name not in numbers]:
+        raise unknown("class", strangers[0], names)
+    return ImageSet(images.pixels, torch.tensor([numbers[name] for name in images.class_names])[images.labels], names)
+
+
+def _hold_out(images: ImageSet) -> tuple[ImageSet, ImageSet]:
+    images = replace(images, class_names=images.names)
+    training, validation = images.split(max(VALIDATION_SHARE, min(0.1, FEWEST_VALIDATION_IMAGES / len(images))))
+    if not len(validation) or len(training.labels.unique()) < 2:
+        raise InputError("Training needs at least two classes, and enough images to hold some out for validation.")
+    return training, validation
+
+
+def _is_stored(data: Data) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def _stored_splits(data: Data, shape: files.Shape | None) -> dict[str, Callable[[], ImageSet]]:
+    if data in NAMED:
+        return {"train": partial(NAMED[data], True), "test": partial(NAMED[data], False)}
+    path = Path(data).expanduser()
+    if path.is_dir():
+        return {split: partial(files.read_class_folders, at, shape) for split, at in files.folder_splits(path).items()}
+    if path.is_file():
+        return {split: partial(files.read_arrays, path, end) for split, end in files.array_splits(path).items()}
+    raise InputError(f"{unknown('data set', data, NAMED)} There is no such file or folder either.")
+
+
+def _from_objects(data: Data) -> ImageSet:
+    if isinstance(data, ImageSet):
+        return data
+    if isinstance(data, DataLoader):
+        return _from_batches(data, data.dataset)
+    if isinstance(data, Dataset):
+        items: Any = data
+        singles = items if isinstance(data, IterableDataset) else (items[index] for index in range(len(items)))
+        return _from_batches(map(_as_batch, singles), data)
+    if isinstance(data, tuple | list) and len(data) == 2:
+        return from_arrays(*data)
+    raise InputError(
+        f"Data must be a pair (images, labels), a Dataset, a DataLoader, a path or a name, not {type(data).__name__}."
+    )
+
+
+def _pair(item: Any) -> tuple[Any, Any]:
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise InputError(f"Each item of the data must be a pair (image, label), not {type(item).__name__}.")
+    return item[0], item[1]
+
+
+def _as_batch(item: Any) -> tuple[Any, Any]:
+    image, label = _pair(item)
+    return [np.asarray(image) if isinstance(image, Image.Image) else image], [label]
+
+
+def _from_batches(batches: Iterable[Any], dataset: object) -> ImageSet:
+    pixels, labels = [], []
+    with seeded(0):
+        for images, classes in map(_pair, batches):
+            pixels.append(check_pixels(images))
+            labels.append(check_labels(classes, len(pixels[-1])))
+    if not pixels:
+        raise InputError("There are no images.")
+    if len(shapes := {tuple(batch.shape[1:]) for batch in pixels}) > 1:
+        raise InputError(f"The images must share one size, but these include {sorted(shapes)[:3]}.")
+    return from_arrays(torch.cat(pixels), torch.cat(labels), tuple(map(str, getattr(dataset, "classes", ()))))

@@ -1,0 +1,1 @@
+"""The defences, as plain PyTorch modules."""

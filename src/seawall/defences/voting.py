@@ -1,0 +1,38 @@
+"""Soft-voting ensembles, the ECOC paper's baseline."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from seawall.core.surface import Scores, Surface
+
+
+def _vote(logits: Tensor) -> Tensor:
+    return logits.softmax(2).sum(0)
+
+
+class SoftVoting(nn.Module):
+    """Scores each class by the sum of the members' probabilities."""
+
+    def __init__(self, networks: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(networks)
+
+    def logits(self, pixels: Tensor) -> Tensor:
+        """(members, batch, classes)."""
+        return torch.stack([member(pixels) for member in self.members])
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return _vote(self.logits(pixels))
+
+    def surfaces(self) -> Mapping[str, Surface]:
+        def summed(pixels: Tensor, labels: Tensor) -> Scores:
+            logits = self.logits(pixels)
+            return Scores(logits.sum(0), _vote(logits.detach()))
+
+        def softened(pixels: Tensor, labels: Tensor) -> Scores:
+            logits = self.logits(pixels)
+            return Scores((logits / 2).log_softmax(2).logsumexp(0), _vote(logits.detach()))
+
+        return {"summed logits": summed, "softened vote": softened}

@@ -1,0 +1,34 @@
+"""Networks by name."""
+
+from collections.abc import Callable
+
+from torch import nn
+
+from seawall.core.errors import look_up
+from seawall.nets.compact import cnn, resnet
+from seawall.nets.table5 import Table5
+
+NETWORKS: dict[str, Callable[[tuple[int, int, int], int, float], nn.Module]] = {
+    "table5": Table5,
+    "cnn": cnn,
+    "resnet": resnet,
+}
+
+
+def make_network(name: str, shape: tuple[int, int, int], outputs: int, width: float, heads: int = 1) -> nn.Module:
+    """Only Table 5's network has separate heads. In the others, each output's row of the last layer is its head."""
+    build = look_up("network", name, NETWORKS)
+    return Table5(shape, outputs, width, heads) if build is Table5 else build(shape, outputs, width)
+
+
+def initialise(network: nn.Module) -> None:
+    """He initialisation. PyTorch's default shrinks the signal at each layer, so Table 5's network starts slowly."""
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    for layer in layers:
+        nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        # Inputs that follow a ReLU are all positive; a filter with a negative sum would start dead.
+        if layer is not layers[0]:
+            filters = layer.weight.detach().flatten(1)
+            filters -= filters.mean(1, keepdim=True)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)

@@ -1,0 +1,120 @@
+"""The recipes. Each gives the best schedule that we know or, where `paper` is set, the published one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from seawall.core.errors import InputError
+from seawall.data.augment import Augmentation
+from seawall.training.architecture import Architecture
+from seawall.training.optimiser import Schedule
+from seawall.training.recipe import Method, Recipe
+
+CONSTANT = (0.0, 1.0), (1.0, 1.0)
+DROP_AT_END = (0.0, 1.0), (0.9, 1.0), (0.9, 0.1), (1.0, 0.1)
+# The ECOC paper's Linf bounds, and the usual one for MNIST.
+USUAL_EPS = {"fashion-mnist": 0.06, "sample": 0.06, "mnist": 0.3, "cifar10": 0.031, "cifar100": 0.031}
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a recipe may depend on."""
+
+    data: str = "fashion-mnist"  # empty for a user's own images
+    colour: bool = False  # the paper's CIFAR-10 settings, or else its Fashion-MNIST ones
+    classes: int = 10
+    images: int = 58_800
+    paper: bool = False
+    eps: float | None = None
+
+    def bound(self) -> float:
+        return USUAL_EPS.get(self.data, 0.0) if self.eps is None else self.eps
+
+    def epochs(self, of_full_set: float) -> float:
+        """Schedules are tuned on about 60,000 images. A smaller set needs more epochs, up to a point."""
+        return round(max(of_full_set, min(of_full_set * 58_800 / self.images, 30)), 3)
+
+    def augmentation(self) -> Augmentation:
+        # A mirror changes a digit or a letter, so it is used only on the sets where it is known to be safe.
+        known = self.data in ("cifar10", "cifar100") or (self.paper and self.data != "mnist")
+        return Augmentation(flip=known, shift=2 if self.colour else 0)
+
+
+def _published(epochs: float, lr: float, curve: tuple[tuple[float, float], ...] = CONSTANT) -> Schedule:
+    return Schedule(epochs, 100, lr, curve=curve, shared_order=True, checks=20)
+
+
+def simple(task: Task) -> Recipe:
+    """One network of the ECOC paper's Table 5, with no defence."""
+    if task.paper:
+        schedule = _published(400, 1e-3) if task.colour else _published(15, 1e-4)
+    else:
+        schedule = Schedule(task.epochs(12 if task.colour else 3), 64, 3e-3, muon_lr=0.02, weight_decay=0.02)
+    return Recipe(Architecture("single", standardise=not task.paper), Method("cross-entropy"), schedule, task.augmentation())
+
+
+def ensemble(task: Task) -> Recipe:
+    """Six such networks, combined by soft voting."""
+    recipe = simple(task)
+    return replace(recipe, architecture=replace(recipe.architecture, kind="voting", members=6))
+
+
+def _ecoc(task: Task, method: Method, schedule: Schedule, width: float = 1.0) -> Recipe:
+    bits = 16 if task.classes <= 16 else 32 if task.classes <= 128 else 64
+    architecture = Architecture("ecoc", width=width, bits=bits)
+    if task.paper:
+        architecture = Architecture("ecoc", bits=bits, code="random", standardise=False)
+        schedule = _published(1000, 1e-4, DROP_AT_END) if task.colour else _published(60, 1e-5)
+    return Recipe(architecture, method, schedule, task.augmentation())
+
+
+def ecoc(task: Task) -> Recipe:
+    """ECOC(16,1), with no adversarial examples."""
+    return _ecoc(task, Method("hinge"), Schedule(task.epochs(2), 64, 3e-3, muon_lr=0.02, weight_decay=0.02))
+
+
+def ecoc_quick(task: Task) -> Recipe:
+    """The paper's full-width ECOC(16,1), at its accuracy in the least time."""
+    return _ecoc(task, Method("hinge"), Schedule(task.epochs(0.13), 32, 3e-3, muon_lr=0.03, checks=1))
+
+
+def _ecoc_adversarial(task: Task, objective: str) -> Recipe:
+    method = Method(objective, task.bound(), attack_steps=1, step_size=1.25)
+    if task.paper:
+        method = Method(objective, task.bound(), attack_steps=2, step_size=1 / 3, eps_warmup=0, linear_attack=False)
+    return _ecoc(task, method, Schedule(task.epochs(2), 64, 3e-3, muon_lr=0.02, weight_decay=0.02))
+
+
+def ecoc_indadvt(task: Task) -> Recipe:
+    """ECOC(16,1), each member trained on perturbations made against it alone."""
+    return _ecoc_adversarial(task, "indadvt")
+
+
+def ecoc_regadvt(task: Task) -> Recipe:
+    """ECOC(16,1), all members trained on perturbations made against the decoder."""
+    return _ecoc_adversarial(task, "regadvt")
+
+
+def _adversarial(task: Task, objective: str) -> Recipe:
+    if task.paper:
+        raise InputError("This recipe is a baseline that the ECOC paper lacks, so it has no --paper settings.")
+    # Wide bounds need more, smaller steps, or the model learns to fool them.
+    steps = 7 if task.bound() >= 0.2 else 3
+    method = Method(objective, task.bound(), attack_steps=steps, step_size=1.8 / steps)
+    schedule = Schedule(task.epochs(8), 128, 3e-3, muon_lr=0.02, weight_decay=0.05, checks=8)
+    return Recipe(Architecture("single", "resnet" if task.colour else "cnn"), method, schedule, task.augmentation())
+
+
+def pgd_at(task: Task) -> Recipe:
+    """One small network with PGD adversarial training."""
+    return _adversarial(task, "pgd")
+
+
+def trades(task: Task) -> Recipe:
+    """One small network with TRADES."""
+    return _adversarial(task, "trades")
+
+
+RECIPES: dict[str, Callable[[Task], Recipe]] = {
+    recipe.__name__.replace("_", "-"): recipe
+    for recipe in (simple, ensemble, ecoc, ecoc_quick, ecoc_indadvt, ecoc_regadvt, pgd_at, trades)
+}

@@ -1,0 +1,83 @@
+"""A model's description, and the model that it describes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from seawall.core.errors import InputError, require_positive, unknown
+from seawall.defences.code_design import design_code
+from seawall.defences.code_search import search_code
+from seawall.defences.codes import check_size, read_code
+from seawall.defences.ecoc import ECOC
+from seawall.defences.voting import SoftVoting
+from seawall.nets.catalogue import initialise, make_network
+from seawall.nets.normalise import Normalise
+
+KINDS = "single", "voting", "ecoc"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    kind: str
+    network: str = "table5"
+    width: float = 1.0
+    members: int = 1  # of a voting ensemble
+    bits: int = 16  # N of ECOC(N, K)
+    heads: int = 1  # K of ECOC(N, K): the bits that share one trunk
+    code: str = "designed"  # or "random", the paper's search, or the path of a matrix
+    standardise: bool = True  # normalise the pixels and use He initialisation; the paper does neither
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise unknown("kind of model", self.kind, KINDS)
+        require_positive(width=self.width, members=self.members, bits=self.bits, heads=self.heads)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a model takes and gives."""
+
+    shape: tuple[int, int, int]
+    class_names: tuple[str, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def choose_code(architecture: Architecture, classes: int, seed: int) -> Tensor | None:
+    if architecture.kind != "ecoc":
+        return None
+    if architecture.code in ("designed", "random"):
+        check_size(classes, architecture.bits)
+        return (design_code if architecture.code == "designed" else search_code)(classes, architecture.bits, seed=seed)
+    code = read_code(Path(architecture.code).expanduser())
+    if len(code) != classes:
+        raise InputError(f"The code in {architecture.code} has {len(code)} rows, but the data has {classes} classes.")
+    return code
+
+
+def build(architecture: Architecture, inputs: Inputs, code: Tensor | None) -> nn.Module:
+    """A model with new weights, from pixels in [0, 1] to class scores."""
+
+    def network(outputs: int, heads: int = 1) -> nn.Module:
+        body = make_network(architecture.network, inputs.shape, outputs, architecture.width, heads)
+        if not architecture.standardise:
+            return nn.Sequential(nn.Identity(), body)
+        initialise(body)
+        return nn.Sequential(Normalise(inputs.mean, inputs.std, inputs.shape[0]), body)
+
+    classes, heads = len(inputs.class_names), architecture.heads
+    model: nn.Module
+    if code is not None:
+        if code.shape[1] % heads:
+            raise InputError(f"ECOC({code.shape[1]}, {heads}) cannot be built: heads must divide the number of bits.")
+        model = ECOC([network(heads, heads) for _ in range(code.shape[1] // heads)], code)
+    elif architecture.kind == "voting":
+        model = SoftVoting([network(classes) for _ in range(architecture.members)])
+    else:
+        model = network(classes)
+    for weight in model.parameters():
+        if weight.ndim == 4:
+            weight.data = weight.data.to(memory_format=torch.channels_last)
+    return model

@@ -1,0 +1,141 @@
+"""The one training loop."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+
+import cattrs
+import torch
+from torch import Tensor, nn
+
+from seawall.core import storage
+from seawall.core.errors import TrainingError
+from seawall.core.progress import progress_bar
+from seawall.core.runtime import Mapper, seeded, stream, workers
+from seawall.core.threat import Threat
+from seawall.data.augment import Augmentation
+from seawall.data.images import ImageSet
+from seawall.training.objectives import Batch, Objective
+from seawall.training.optimiser import Optimiser, Schedule
+from seawall.training.validation import Check, best_check, most_robust, validate
+
+CHECKPOINT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Phase:
+    objective: Objective
+    schedule: Schedule
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    threat: Threat | None = None  # where given, the checkpoint that is most robust to it is kept
+    eps_warmup: float = 0.0  # the share of the run over which eps grows from 0
+
+
+@dataclass
+class Position:
+    """How far a run has come."""
+
+    last_losses: list[float]
+    step: int = 0
+    seconds: float = 0.0
+    history: list[Check] = field(default_factory=list)
+
+
+class Trainer:
+    """Every random draw depends on the seed, the learner and the step alone, so a resumed run ends the same."""
+
+    def __init__(self, model: nn.Module, phase: Phase, images: ImageSet, seed: int) -> None:
+        self.model, self.phase, self.images, self.seed = model, phase, images, seed
+        self.device = next(model.parameters()).device
+        self.learners = phase.objective.learners(model)
+        self.optimisers = [Optimiser(learner, phase.schedule) for learner in self.learners]
+        self.steps = phase.schedule.steps(len(images))
+        self.position = Position(last_losses=[1e9] * len(self.learners))
+        self.best: dict[str, Tensor] = {}
+        self._order = lru_cache(maxsize=2 * len(self.learners))(self._shuffle)
+
+    def fit(self, validation: ImageSet, checkpoint: Path | None = None, title: str | None = None) -> Position:
+        if checkpoint and checkpoint.exists():
+            self._restore(checkpoint)
+        position, checks = self.position, self.phase.schedule.checks
+        due = {math.ceil(self.steps * (index + 1) / checks) for index in range(checks)}
+        saved = time.monotonic()
+        started = saved - position.seconds
+        self.model.train()
+        with progress_bar(title or "", title is not None, position.step / self.steps) as update:
+            while position.step < self.steps:
+                with workers(len(self.learners), self.device) as mapper:
+                    while True:
+                        loss = self.advance(mapper)
+                        update(position.step / self.steps, f"loss {loss:.3f}")
+                        if position.step in due or time.monotonic() - saved > CHECKPOINT_SECONDS:
+                            break
+                if position.step in due:
+                    self._check(validation, loss)
+                position.seconds = time.monotonic() - started
+                if time.monotonic() - saved > CHECKPOINT_SECONDS:
+                    if checkpoint:
+                        self._save(checkpoint)
+                    saved = time.monotonic()
+        if best_check(position.history) is not position.history[-1]:
+            self.model.load_state_dict(self.best)
+        self.model.eval()
+        return position
+
+    def advance(self, mapper: Mapper = map) -> float:
+        """One step of every learner. Returns their mean loss."""
+        position = self.position
+        with seeded(self.seed, position.step), torch.enable_grad():
+            position.last_losses = list(mapper(partial(self._teach, position.step), range(len(self.learners))))
+        position.step += 1
+        if not math.isfinite(loss := sum(position.last_losses) / len(self.learners)):
+            raise TrainingError(f"The loss became {loss} at step {position.step}. Lower the learning rate.")
+        return loss
+
+    def _shuffle(self, learner: int, epoch: int) -> Tensor:
+        return torch.randperm(len(self.images), generator=stream(self.seed, 1, learner, epoch), dtype=torch.int32)
+
+    def _batch(self, learner: int, step: int) -> Batch:
+        phase, count = self.phase, len(self.images)
+        order = 0 if phase.schedule.shared_order else learner
+        size = min(phase.schedule.batch_size, count)
+        epoch, first = divmod(step * size, count)
+        rows = self._order(order, epoch)[first : first + size]
+        if len(rows) < size:
+            rows = torch.cat([rows, self._order(order, epoch + 1)[: size - len(rows)]])
+        pixels, labels = self.images.batch(rows)
+        generator = stream(self.seed, 2, order, step)
+        pixels = phase.augmentation(pixels.to(self.device, torch.float32), generator)
+        strength = min(1.0, (step + 1) / max(1.0, phase.eps_warmup * self.steps))
+        return Batch(pixels, labels.to(self.device), generator, strength, self.position.last_losses[learner])
+
+    def _teach(self, step: int, learner: int) -> float:
+        total = 0.0
+        for loss in self.phase.objective.losses(self.learners[learner], self._batch(learner, step)):
+            torch.autograd.backward(loss)
+            total += loss.item()
+        self.optimisers[learner].step(step, self.steps)
+        return total
+
+    def _check(self, validation: ImageSet, loss: float) -> None:
+        history = self.position.history
+        history.append(validate(self.model, validation, self.phase.threat, self.position.step, loss))
+        if self.phase.threat and most_robust(history) is history[-1]:
+            self.best = {name: value.clone() for name, value in self.model.state_dict().items()}
+
+    def _state(self) -> dict[str, Tensor]:
+        groups = {"model": self.model.state_dict()} | {f"optimiser{i}": o.state for i, o in enumerate(self.optimisers)}
+        return {f"{group}/{name}": value for group, values in groups.items() for name, value in values.items()}
+
+    def _save(self, path: Path) -> None:
+        tensors = self._state() | {f"best/{name}": value for name, value in self.best.items()}
+        storage.write_tensors(path, tensors, storage.encode("seawall-checkpoint", cattrs.unstructure(self.position)))
+
+    def _restore(self, path: Path) -> None:
+        tensors, note = storage.read_tensors(path)
+        self.position = cattrs.structure(storage.decode("seawall-checkpoint", note, path), Position)
+        for name, value in self._state().items():
+            value.copy_(tensors[name])
+        self.best = {name.removeprefix("best/"): value for name, value in tensors.items() if name.startswith("best/")}

@@ -1,0 +1,167 @@
+"""Objectives: what each method perturbs, and what it minimises."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from seawall.attacks import losses
+from seawall.attacks.engine import Attack, Engine, Keep, Loss, Rows
+from seawall.attacks.steps import Fixed
+from seawall.core.runtime import evaluating
+from seawall.core.surface import Classifier, own_surface
+from seawall.core.threat import Threat
+from seawall.defences.ecoc import ECOC, Member, hinge_loss
+from seawall.defences.voting import SoftVoting
+
+
+@dataclass(frozen=True)
+class Batch:
+    pixels: Tensor
+    labels: Tensor
+    generator: torch.Generator | None = None
+    strength: float = 1.0  # the share of eps in force, as it warms up
+    last_loss: float = float("inf")  # of the same learner, on the batch before
+
+
+class Objective(Protocol):
+    def learners(self, model: nn.Module) -> list[nn.Module]:
+        """The parts of the model that train apart from each other."""
+
+    def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
+        """Terms that add up to the batch's mean loss. Each is backpropagated and freed before the next is made."""
+
+
+@dataclass(frozen=True)
+class Adversary:
+    """The PGD that makes training examples."""
+
+    threat: Threat
+    steps: int
+    step_size: float  # a share of eps
+
+    def perturb(self, learner: nn.Module, scores: Classifier, loss: Loss, batch: Batch) -> Tensor:
+        attack = Attack(loss, Fixed(self.step_size, random_start=True), self.steps, Keep.LAST)
+        engine = Engine(self.threat.scaled(batch.strength), batch.generator, len(batch.labels))
+        with evaluating(learner):
+            return engine.run(attack, own_surface(scores), Rows(batch.pixels, batch.labels)).point
+
+
+class Separately:
+    def learners(self, model: nn.Module) -> list[nn.Module]:
+        return list(model.members) if isinstance(model, ECOC | SoftVoting) else [model]
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Separately):
+    """Plain training or, with an adversary, PGD training (Madry et al., 2018)."""
+
+    adversary: Adversary | None = None
+
+    def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
+        pixels = batch.pixels
+        if self.adversary:
+            pixels = self.adversary.perturb(learner, learner, losses.cross_entropy, batch)
+        yield functional.cross_entropy(learner(pixels), batch.labels)
+
+
+@dataclass(frozen=True)
+class Trades(Separately):
+    """TRADES (Zhang et al., 2019): clean cross-entropy, plus `beta` times the divergence that an attack can cause."""
+
+    adversary: Adversary
+    beta: float
+
+    def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
+        clean = learner(batch.pixels)
+
+        def divergence(scores: Tensor, reference: Tensor) -> Tensor:
+            logs = scores.log_softmax(1), reference.log_softmax(1)
+            return functional.kl_div(*logs, reduction="none", log_target=True).sum(1)
+
+        pixels = self.adversary.perturb(learner, learner, lambda scores, *_: divergence(scores, clean.detach()), batch)
+        yield functional.cross_entropy(clean, batch.labels) + self.beta * divergence(learner(pixels), clean).mean()
+
+
+# Below this loss per image, most images are past the margin, and a forward pass that finds the others pays for itself.
+SCREEN_BELOW = 0.4
+# The convolution library compiles a kernel for each batch size, so sizes are kept few.
+SIZE_STEP = 4
+
+
+def _hinge(bits: Classifier, pixels: Tensor, codewords: Tensor, screen: bool) -> Tensor:
+    """The mean of equation (1). An image past the margin has no gradient, so a screen can leave it out exactly."""
+    count = len(pixels)
+    if screen:
+        with torch.no_grad():
+            shortfall = hinge_loss(bits(pixels), codewords)
+        needed = -(-max(1, int(shortfall.count_nonzero())) // SIZE_STEP) * SIZE_STEP
+        rows = shortfall.argsort(descending=True)[:needed]
+        pixels, codewords = pixels[rows], codewords[rows]
+    return hinge_loss(bits(pixels), codewords).sum() / count
+
+
+def _may_screen(member: nn.Module, batch: Batch) -> bool:
+    if batch.last_loss >= SCREEN_BELOW or not batch.pixels.is_cpu:
+        return False
+    # With these layers, a second pass over fewer images would compute something else.
+    return not any(isinstance(module, _BatchNorm | _DropoutNd) for module in member.modules())
+
+
+@dataclass(frozen=True)
+class Hinge(Separately):
+    """Each ECOC member learns its own bits."""
+
+    def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
+        assert isinstance(learner, Member)
+        yield _hinge(learner, batch.pixels, learner.columns[batch.labels], _may_screen(learner, batch))
+
+
+@dataclass(frozen=True)
+class IndAdvT(Separately):
+    """Each bit trains on perturbations made against that bit alone (section 3.3)."""
+
+    adversary: Adversary
+    # The paper attacks the hinge loss, which never moves a confident bit. The linear loss does.
+    linear_attack: bool = True
+    clean_weight: float = 0.0
+
+    def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
+        assert isinstance(learner, Member)
+        for column in range(learner.columns.shape[1]):
+            yield from self._one_bit(learner, slice(column, column + 1), batch)
+
+    def _one_bit(self, member: Member, column: slice, batch: Batch) -> Iterator[Tensor]:
+        def bit(pixels: Tensor) -> Tensor:
+            output: Tensor = member(pixels)[:, column]
+            return output
+
+        def loss(bits: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
+            truth = member.columns[labels, column]
+            return -(bits * truth).sum(1) if self.linear_attack else hinge_loss(bits, truth)
+
+        truth, screen = member.columns[batch.labels, column], _may_screen(member, batch)
+        yield (1 - self.clean_weight) * _hinge(bit, self.adversary.perturb(member, bit, loss, batch), truth, screen)
+        if self.clean_weight:
+            yield self.clean_weight * _hinge(bit, batch.pixels, truth, screen)
+
+
+@dataclass(frozen=True)
+class RegAdvT:
+    """All members train on the same perturbations, made against the decoder (Song et al., 2021)."""
+
+    adversary: Adversary
+
+    def learners(self, model: nn.Module) -> list[nn.Module]:
+        return [model]
+
+    def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
+        assert isinstance(learner, ECOC)
+        pixels = self.adversary.perturb(learner, learner, losses.cross_entropy, batch)
+        for member in learner.members:
+            yield _hinge(member, pixels, member.get_buffer("columns")[batch.labels], screen=False)

@@ -1,0 +1,123 @@
+"""Schedules, and the optimiser of one network."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from seawall.core.errors import InputError, require_positive
+
+MOMENTUM = 0.9
+# Muon suits layers that mix many inputs into many outputs. Adam trains the rest.
+NARROWEST_FOR_MUON = 8
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: float
+    batch_size: int
+    lr: float  # Adam's peak learning rate
+    muon_lr: float = 0.0  # Muon's, for the wide layers; at 0, Adam trains those too
+    weight_decay: float = 0.0
+    # The share of the peak rates, at each share of the run. Straight lines join these points.
+    curve: tuple[tuple[float, float], ...] = ((0, 0), (0.08, 1), (1, 0))
+    average: float = 0.0  # the final weights are the mean over this last share of the run
+    shared_order: bool = False  # all members of an ensemble see the same batches
+    checks: int = 4  # how many times to validate
+
+    def __post_init__(self) -> None:
+        require_positive(epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, checks=self.checks)
+        if not (self.muon_lr >= 0 and self.weight_decay >= 0 and 0 <= self.average <= 1):
+            raise InputError("muon_lr and weight_decay must not be negative, and average must lie in [0, 1].")
+
+    def steps(self, images: int) -> int:
+        return max(1, round(self.epochs * images / min(self.batch_size, images)))
+
+    def rate(self, progress: float) -> float:
+        return float(np.interp(progress, *zip(*self.curve, strict=True)))
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each (rows, columns) matrix near 1, by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp_min(1e-12)
+    for _ in range(5):
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=3.4445)
+    return matrices
+
+
+class Optimiser:
+    """Muon (Jordan et al., 2024) and Adam, with all their state in one flat dictionary of tensors.
+
+    torch.optim.Muon takes no convolutions, and works in bfloat16, which most CPUs have to emulate.
+    """
+
+    def __init__(self, network: nn.Module, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+        self.state: dict[str, Tensor] = {}
+        self.by_adam: list[str] = []
+        self.by_muon: dict[torch.Size, list[str]] = defaultdict(list)
+        last_matrix = [name for name, weight in self.weights.items() if weight.ndim > 1][-1:]
+        for name, weight in self.weights.items():
+            self.state[f"momentum.{name}"] = torch.zeros_like(weight)
+            if schedule.average:
+                self.state[f"average.{name}"] = torch.zeros_like(weight)
+            wide = weight.ndim > 1 and min(weight.shape[:2]) >= NARROWEST_FOR_MUON and name not in last_matrix
+            if wide and schedule.muon_lr:
+                self.by_muon[weight.shape].append(name)
+            else:
+                self.by_adam.append(name)
+                self.state[f"variance.{name}"] = torch.zeros_like(weight)
+                self.state[f"steps.{name}"] = torch.zeros((), device=weight.device)
+
+    @torch.no_grad()
+    def step(self, step: int, steps: int) -> None:
+        """Apply the gradients, and clear them."""
+        rate = self.schedule.rate((step + 0.5) / steps)
+        self._adam(rate * self.schedule.lr)
+        for names in self.by_muon.values():
+            self._muon(names, rate * self.schedule.muon_lr)
+        averaged = step + 1 - steps + round(self.schedule.average * steps)
+        for name, weight in self.weights.items():
+            weight.grad = None
+            if averaged > 0:
+                self.state[f"average.{name}"].lerp_(weight, 1 / averaged)
+                if step + 1 == steps:
+                    weight.copy_(self.state[f"average.{name}"])
+
+    def _gradient(self, name: str) -> Tensor:
+        weight = self.weights[name]
+        return torch.zeros_like(weight) if weight.grad is None else weight.grad
+
+    def _adam(self, lr: float) -> None:
+        names = self.by_adam
+        momenta, variances, steps = ([self.state[f"{k}.{n}"] for n in names] for k in ("momentum", "variance", "steps"))
+        adam(
+            *([self.weights[name] for name in names], list(map(self._gradient, names)), momenta, variances, [], steps),
+            foreach=True,
+            amsgrad=False,
+            beta1=MOMENTUM,
+            beta2=0.999,
+            lr=lr,
+            weight_decay=self.schedule.weight_decay,
+            decoupled_weight_decay=True,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _muon(self, names: list[str], lr: float) -> None:
+        headings = []
+        for name in names:
+            gradient = self._gradient(name)
+            momentum = self.state[f"momentum.{name}"].lerp_(gradient, 1 - MOMENTUM)
+            headings.append(gradient.lerp(momentum, MOMENTUM).flatten(1))
+        for name, update in zip(names, orthogonalise(torch.stack(headings)), strict=True):
+            weight = self.weights[name]
+            weight.mul_(1 - lr * self.schedule.weight_decay).sub_(update.reshape(weight.shape), alpha=lr)

@@ -1,0 +1,101 @@
+"""Everything that decides a training run, as plain data."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cattrs
+
+from seawall.core.errors import InputError, look_up, require_positive
+from seawall.core.threat import make_threat, parse_eps
+from seawall.data.augment import Augmentation
+from seawall.training import objectives
+from seawall.training.architecture import Architecture
+from seawall.training.loop import Phase
+from seawall.training.objectives import Adversary, Objective
+from seawall.training.optimiser import Schedule
+
+
+@dataclass(frozen=True)
+class Method:
+    objective: str
+    eps: float = 0.0
+    norm: str = "linf"
+    attack_steps: int = 2
+    step_size: float = 0.75  # a share of eps
+    eps_warmup: float = 0.2  # the share of the run over which eps grows from 0
+    beta: float = 6.0  # TRADES: the weight of the divergence
+    linear_attack: bool = True  # IndAdvT: attack each bit's value, and not its hinge loss
+    clean_weight: float = 0.0  # IndAdvT: the share of the loss that clean images get
+
+    def __post_init__(self) -> None:
+        look_up("objective", self.objective, CLEAN | ADVERSARIAL)
+        make_threat(self.norm, self.eps)
+        require_positive(attack_steps=self.attack_steps, step_size=self.step_size, beta=self.beta)
+        if not (0 <= self.eps_warmup <= 1 and 0 <= self.clean_weight < 1):
+            raise InputError("eps_warmup must lie in [0, 1], and clean_weight in [0, 1).")
+        if self.objective in CLEAN and self.eps:
+            raise InputError("This recipe trains without adversarial examples, so it takes no eps.")
+        if self.objective in ADVERSARIAL and not self.eps:
+            raise InputError("This recipe trains on adversarial examples. Give their eps, such as 8/255.")
+
+
+CLEAN: dict[str, Callable[[], Objective]] = {"cross-entropy": objectives.CrossEntropy, "hinge": objectives.Hinge}
+ADVERSARIAL: dict[str, Callable[[Adversary, Method], Objective]] = {
+    "pgd": lambda adversary, _: objectives.CrossEntropy(adversary),
+    "trades": lambda adversary, method: objectives.Trades(adversary, method.beta),
+    "indadvt": lambda adversary, method: objectives.IndAdvT(adversary, method.linear_attack, method.clean_weight),
+    "regadvt": lambda adversary, _: objectives.RegAdvT(adversary),
+}
+# Changing one of these would make it another recipe.
+FIXED = "kind", "objective"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    architecture: Architecture
+    method: Method
+    schedule: Schedule
+    augmentation: Augmentation
+
+    def phase(self) -> Phase:
+        method = self.method
+        if method.objective in CLEAN:
+            return Phase(CLEAN[method.objective](), self.schedule, self.augmentation)
+        threat = make_threat(method.norm, method.eps)
+        objective = ADVERSARIAL[method.objective](Adversary(threat, method.attack_steps, method.step_size), method)
+        return Phase(objective, self.schedule, self.augmentation, threat, method.eps_warmup)
+
+    def settings(self) -> dict[str, Any]:
+        """Every value that a user may change, by its key."""
+        return {key: value for part in vars(self).values() for key, value in vars(part).items() if key not in FIXED}
+
+    def changed(self, settings: Mapping[str, Any]) -> "Recipe":
+        """With these values, which may be text as typed on a command line."""
+        for key in settings:
+            look_up("setting", key, self.settings())
+        parts = {}
+        for name, part in vars(self).items():
+            given = [field for field in dataclasses.fields(part) if field.name in settings]
+            parts[name] = dataclasses.replace(part, **{f.name: _convert(f, settings[f.name]) for f in given})
+        return Recipe(**parts)
+
+
+def _convert(field: dataclasses.Field[Any], given: Any) -> Any:
+    if field.name == "eps":
+        return parse_eps(given)
+    if field.type is str:
+        return str(given)
+    kind = {int: "a whole number", float: "a number", bool: "true or false"}.get(field.type, "a list of pairs")
+    try:
+        value = given
+        if isinstance(given, str):
+            value = float(given) if field.type is float else json.loads(given.lower())
+        converted = cattrs.structure(value, field.type)  # type: ignore[arg-type]
+        if field.type in (int, bool) and converted != value:
+            raise ValueError
+    except (ValueError, TypeError, OverflowError, cattrs.BaseValidationError):
+        raise InputError(f"{field.name} must be {kind}, not {given!r}.") from None
+    return converted
