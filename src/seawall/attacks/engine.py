@@ -8,11 +8,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from seawall.core.surface import Surface, lead
+from seawall.attacks.blur import Blur
+from seawall.core.surface import Scores, Surface, lead
 from seawall.core.threat import Threat
 
 # Takes the guide's scores, the true labels and the targets, if any. Gives one value per row, to be raised.
 Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+LAST_BLUR = 0.02
 
 
 class Rows(NamedTuple):
@@ -75,6 +78,7 @@ class Attack:
     stop_at_success: bool = True
     draws: int = 1  # passes to average at each point, for a randomised model
     jitter: float = 0.0  # noise added to each draw, as a share of eps, to smooth a rough gradient
+    blur: float = 0.0  # the first reach of `Blur`, which shrinks at each step
 
 
 class Outcome(NamedTuple):
@@ -105,7 +109,9 @@ class Engine:
             last = state.step == attack.steps
             if not len(live) or self.interrupt() or (last and attack.keep is Keep.LAST):
                 break
-            reading = self.read(attack, surface, state.point, labels, targets, attack.rule.needs_gradient and not last)
+            gradient = attack.rule.needs_gradient and not last
+            guide = _blurred(surface, attack.blur, state.step / attack.steps) if attack.blur and gradient else surface
+            reading = self.read(attack, guide, state.point, labels, targets, gradient)
             if attack.keep is not Keep.LAST:
                 _keep(attack.keep, kept, live, state.point, reading)
             if last:
@@ -152,6 +158,14 @@ class Engine:
         return Reading(torch.stack(loss).mean(0), torch.stack(gap).mean(0), total)
 
 
+def _blurred(surface: Surface, first_reach: float, progress: float) -> Surface:
+    def blurred(pixels: Tensor, labels: Tensor) -> Scores:
+        with Blur(first_reach * (LAST_BLUR / first_reach) ** progress):
+            return surface(pixels, labels)
+
+    return blurred
+
+
 def _read_once(
     attack: Attack, surface: Surface, point: Tensor, labels: Tensor, targets: Tensor | None, with_gradient: bool
 ) -> Reading:
@@ -163,7 +177,7 @@ def _read_once(
         if with_gradient and values.requires_grad:
             (gradient,) = torch.autograd.grad(values.sum(), pixels, allow_unused=True)
     if with_gradient:
-        gradient = torch.zeros_like(point) if gradient is None else gradient.nan_to_num(0, 1e30, -1e30).contiguous()
+        gradient = torch.zeros_like(point) if gradient is None else gradient.nan_to_num(0, 0, 0).contiguous()
     if attack.keep is Keep.LAST:
         return Reading(values.detach(), point.new_full((len(point),), torch.inf), gradient)
     deployed = deployed.detach().to(point.dtype)

@@ -45,7 +45,7 @@ class Cosine(GradientRule):
     """Steps that shrink along a cosine, in the direction of a running mean of the gradient."""
 
     size: float
-    momentum: float = 0.5
+    momentum: float = 0.25
 
     def advance(self, state: State, reading: Reading) -> Tensor:
         heading = unit(_gradient(reading))

@@ -18,6 +18,9 @@ class Scores(NamedTuple):
 # Takes pixels and their true labels.
 Surface = Callable[[Tensor, Tensor], Scores]
 
+# The name under which a defence offers its scores without their saturating step: the ECOC paper's `+` model.
+LINEAR = "linear scores"
+
 
 @runtime_checkable
 class OffersSurfaces(Protocol):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from seawall.core.errors import InputError
-from seawall.core.surface import Scores, Surface
+from seawall.core.surface import LINEAR, Scores, Surface
 from seawall.defences.codes import check_code
 
 
@@ -60,7 +60,7 @@ class ECOC(nn.Module):
             # each of them at full strength until it flips, and then lets go.
             "separating bits": self._surface(lambda margins: torch.where(margins > 0, margins, margins.tanh())),
             "soft decoder": self._surface(lambda margins: (margins / 3).tanh()),
-            "linear decoder": self._surface(lambda margins: margins),
+            LINEAR: self._surface(lambda margins: margins),
         }
 
     def _surface(self, squash: Callable[[Tensor], Tensor]) -> Surface:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from seawall.core.surface import Scores, Surface
+from seawall.core.surface import LINEAR, Scores, Surface
 
 
 def _vote(logits: Tensor) -> Tensor:
@@ -35,4 +35,4 @@ class SoftVoting(nn.Module):
             logits = self.logits(pixels)
             return Scores((logits / 2).log_softmax(2).logsumexp(0), _vote(logits.detach()))
 
-        return {"summed logits": summed, "softened vote": softened}
+        return {LINEAR: summed, "softened vote": softened}

@@ -1,0 +1,121 @@
+"""What every audit protocol works with: a way to run attacks that keeps the ledger, the bill and the clock."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from seawall.attacks.engine import Attack, Engine, Outcome, Rows
+from seawall.core.progress import Update
+from seawall.core.surface import Classifier, Surface
+from seawall.evaluation.ledger import Ledger
+from seawall.evaluation.result import Stage
+from seawall.evaluation.subject import Subject
+
+# The pixels that the rows of one engine run may hold. This keeps its working memory small and flat.
+RUN_PIXELS = 2**19
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A way to get gradients: a surface, and how to read it."""
+
+    name: str
+    surface: Surface
+    blurred: bool = False
+    draws: int = 1
+    jitter: float = 0.0
+    doubt: str = ""  # why a figure that leans on this guide cannot be trusted
+
+    def fit(self, attack: Attack) -> Attack:
+        return replace(attack, draws=self.draws, jitter=self.jitter, blur=attack.blur * self.blurred)
+
+
+@dataclass
+class Record:
+    """What an audit gathers over all its blocks of images."""
+
+    stages: dict[str, Stage] = field(default_factory=dict)
+    findings: dict[str, str] = field(default_factory=dict)
+    reliable: bool = True
+    cut_short: bool = False
+
+    def find(self, kind: str, words: str, doubt: bool = False) -> None:
+        """Keep the first finding of each kind."""
+        self.findings.setdefault(f"{kind} {doubt}", words)
+        self.reliable &= not doubt
+
+
+@dataclass
+class Campaign:
+    """The attack on one block of images at one radius."""
+
+    subject: Subject
+    surrogates: list[Subject]
+    ledger: Ledger
+    clean: Tensor  # the clean scores, on the scale of `scores`
+    scores: Classifier  # the deployed scores, or the logits behind them where those are saturated
+    record: Record
+    generator: torch.Generator
+    randomised: bool
+    deadline: float
+    update: Update
+    # The protocol's estimate of the passes that a standing image will take, for the progress bar.
+    passes_per_image: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._first_pass, self._status, self._done = self._passes(), "", 0.0
+        self._standing = len(self.open_images())
+
+    def out_of_time(self) -> bool:
+        """Asked before each step of each attack, so it also moves the progress bar."""
+        expected = self.passes_per_image * self._standing + 15 * len(self.clean)
+        self._done = max(self._done, min(0.97, (self._passes() - self._first_pass) / expected))
+        self.update(self._done, self._status)
+        late = time.monotonic() > self.deadline
+        self.record.cut_short |= late
+        return late
+
+    def engine(self) -> Engine:
+        return Engine(self.ledger.threat, self.generator, self.subject.batch_size, self.ledger.depth, self.out_of_time)
+
+    def open_images(self) -> Tensor:
+        return self.ledger.open.nonzero()[:, 0]
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Bill the passes, the time and the breaks to this name."""
+        self._status, self._standing = name, len(self.open_images())
+        started, passes, standing = time.monotonic(), self._passes(), int(self.ledger.standing.sum())
+        yield
+        before = self.record.stages.get(name, Stage(name))
+        self.record.stages[name] = replace(
+            before,
+            broke=before.broke + standing - int(self.ledger.standing.sum()),
+            passes=before.passes + self._passes() - passes,
+            seconds=before.seconds + time.monotonic() - started,
+        )
+
+    def run(
+        self, attack: Attack, guide: Guide, images: Tensor, targets: Tensor | None = None, start: Tensor | None = None
+    ) -> Outcome:
+        """Attack one row for each entry of `images`, and tell the ledger."""
+        ledger = self.ledger
+        result = Outcome(ledger.origin[images], ledger.origin.new_full((len(images),), torch.inf))
+        size = max(self.subject.batch_size, RUN_PIXELS // ledger.origin[0].numel())
+        for rows in torch.arange(len(images), device=images.device).tensor_split(max(1, -(-len(images) // size))):
+            rows = rows[ledger.open[images[rows]]]
+            if len(rows):
+                some = images[rows]
+                aims, starts = (None if given is None else given[rows] for given in (targets, start))
+                work = Rows(ledger.origin[some], ledger.labels[some], aims, starts, some)
+                outcome = self.engine().run(guide.fit(attack), guide.surface, work)
+                result.point[rows], result.gap[rows] = outcome
+                ledger.note(some, *outcome)
+        return result
+
+    def _passes(self) -> int:
+        return self.subject.passes + sum(surrogate.passes for surrogate in self.surrogates)

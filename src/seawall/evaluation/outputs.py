@@ -1,0 +1,77 @@
+"""From whatever a model returns to (batch, classes) scores."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seawall.core.errors import InputError, unknown
+
+Key = str | int | None
+
+
+def _parts(output: Any) -> dict[str | int, Any]:
+    if isinstance(output, Mapping):
+        return dict(output)
+    if isinstance(output, tuple | list):
+        return dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
+    return {"logits": output.logits} if hasattr(output, "logits") else dict(getattr(output, "__dict__", {}))
+
+
+def _as_scores(value: Any, rows: int) -> Tensor | None:
+    if isinstance(value, np.ndarray):
+        value = torch.from_numpy(value)
+    if not isinstance(value, Tensor):
+        return None
+    if rows == 1 and value.ndim < 2:  # the model squeezed its batch away
+        value = value.reshape(1, -1)
+    if value.ndim == 0 or len(value) != rows or any(size != 1 for size in value.shape[2:]):
+        return None
+    scores: Tensor = value.reshape(rows, -1)
+    # Whole numbers are scores if they are votes, but a single one is a predicted class.
+    return scores if scores.is_floating_point() or scores.shape[1] > 1 else None
+
+
+def pick_scores(output: Any, rows: int, key: Key = None) -> Tensor:
+    parts = {0: output} if isinstance(output, Tensor | np.ndarray) else _parts(output)
+    if key is not None:
+        by_name = {str(i): part for i, part in enumerate(parts.values())} | {str(k): v for k, v in parts.items()}
+        if str(key) not in by_name:
+            raise unknown("output", key, map(str, parts))
+        parts = {key: by_name[str(key)]}
+    plausible = {name: scores for name, part in parts.items() if (scores := _as_scores(part, rows)) is not None}
+    if "logits" in plausible:
+        return plausible["logits"]
+    plausible = {n: s for n, s in plausible.items() if s.shape[1] > 1 and s.is_floating_point()} or plausible
+    if len(plausible) == 1:
+        return next(iter(plausible.values()))
+    if plausible:
+        choices = " or ".join(f"output={name!r} {tuple(scores.shape)}" for name, scores in plausible.items())
+        raise InputError(f"The model returns several tensors that could be class scores. Which is it? Pass {choices}.")
+    got = ", ".join(f"{type(part).__name__} {tuple(getattr(part, 'shape', ()))}" for part in parts.values())
+    raise InputError(
+        f"The model must return scores of shape (batch, classes), but for {rows} images it gave "
+        f"{got or type(output).__name__}."
+    )
+
+
+def _logarithm(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()
+
+
+def choose_scale(sample: Tensor) -> Callable[[Tensor], Tensor]:
+    """A map from scores like these to logits of two classes or more. It never changes the predicted class."""
+    sample = sample[sample.isfinite().all(1)]
+    positive = bool((sample >= 0).all())
+    if sample.shape[1] == 1:
+        # As a logit, a score that stays within [0, 1] would always give the same class.
+        if positive and bool((sample <= 1).all()):
+            return lambda scores: _logarithm(torch.cat([1 - scores, scores], 1))
+        return lambda scores: torch.cat([torch.zeros_like(scores), scores], 1)
+    totals = sample.sum(1)
+    if positive and len(totals) > 1 and torch.allclose(totals, totals[0], rtol=1e-2):
+        # The second term keeps the order, should the scores turn out not to be probabilities.
+        return lambda scores: _logarithm(scores) + scores.clamp(max=0).detach() * 1e6
+    return lambda scores: scores

@@ -1,0 +1,72 @@
+"""(image, target) pairs, ranked by how near each is to flipping."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from seawall.attacks import losses
+from seawall.attacks.engine import Attack
+from seawall.attacks.steps import Cosine
+from seawall.core.surface import class_score, without_class
+from seawall.evaluation.campaign import Campaign, Guide
+from seawall.evaluation.effort import Round
+from seawall.evaluation.ledger import keep_nearest
+
+# So that a handful of images still gets every round.
+FEWEST_PAIRS = 8
+# Random starts of one pair in one round.
+MOST_COPIES = 3
+
+
+def way_left(gap: Tensor, clean_gap: Tensor) -> Tensor:
+    """The share of the way to the boundary that is still to go: 0 at a break, and near 1 where nothing moved.
+
+    Each row's progress is blended with the typical progress, so that a row which is stuck close by gets attention.
+    """
+    gap = torch.minimum(gap, clean_gap).clamp(min=0)
+    progress = clean_gap - gap
+    typical = progress.nanmedian() if len(progress) else 0
+    return (gap / (gap + 0.75 * progress + 0.25 * typical)).nan_to_num(0.99)
+
+
+class Pairs:
+    def __init__(self, campaign: Campaign, targets: int) -> None:
+        self.campaign, ledger = campaign, campaign.ledger
+        images = campaign.open_images()
+        labels, clean = ledger.labels[images], campaign.clean[images]
+        attacked = campaign.subject.batched(campaign.scores, ledger.point[images])
+        # A class is promising if it is close on the clean image, or has come close under the untargeted attacks.
+        self.count = count = min(targets, clean.shape[1] - 1)
+        ranked = without_class((clean + attacked).nan_to_num(), labels).topk(count, dim=1).indices
+        self.images, self.targets = images.repeat_interleave(count), ranked.flatten()
+        self.clean_gap, self.gap = ((class_score(s, labels)[:, None] - s.gather(1, ranked)).flatten() for s in (clean, attacked))
+        self.gap = self.gap.to(ledger.gap.dtype)
+        self.point = ledger.point[self.images]
+        self.begun = False
+        # The most that a round has lately moved a pair. Where that is much, the ranking says little.
+        self.surprise = 0.0
+
+    def attack(self, round_: Round, guide: Guide) -> None:
+        before = way_left(self.gap, self.clean_gap)
+        rows = self._choose(round_, before)
+        attack = Attack(losses.margin, Cosine(round_.size, random_start=round_.restart), round_.steps, blur=round_.blur)
+        # The untargeted point was made for another class, so a pair's first attack starts from the clean image.
+        start = self.point[rows] if self.begun and not round_.restart else None
+        outcome = self.campaign.run(attack, guide, self.images[rows], self.targets[rows], start)
+        keep_nearest(self.point, self.gap, rows, *outcome)
+        if self.begun and len(rows):
+            gains = (before - way_left(self.gap, self.clean_gap))[rows]
+            self.surprise = max(float(gains.quantile(0.9)), 0.7 * self.surprise)
+        self.begun = True
+
+    def _choose(self, round_: Round, left: Tensor) -> Tensor:
+        ledger = self.campaign.ledger
+        left = torch.where(ledger.open[self.images], left, torch.inf)
+        widening = min(round_.widening, 1 + 15 * self.surprise)
+        most = max(FEWEST_PAIRS, math.ceil(round_.pairs * widening * int(ledger.standing.sum())))
+        # An image needs only one break, so its second-best target waits behind other images' best.
+        place = left.view(-1, self.count).argsort(dim=1, stable=True).argsort(dim=1).flatten()
+        rows = (left + place * self.surprise / 4).argsort(stable=True)[:most]
+        rows = rows[left[rows] <= round_.within + 2 * self.surprise]
+        return (rows.repeat(MOST_COPIES)[:most] if round_.restart else rows).sort().values

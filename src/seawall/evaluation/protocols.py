@@ -1,0 +1,2 @@
+from seawall.evaluation.search import Search
+PROTOCOLS = {"seawall": lambda c, e: Search(c, e).run()}
