@@ -4,23 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.errors import InputError, TrainingError
+from seawall.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from seawall.defences.code_design import design_code
-    from seawall.evaluation.audit import audit
-    from seawall.evaluation.result import AuditResult
+    from seawall.evaluation.result import AuditResult, load_audit
+    from seawall.recipes.audit import audit
+    from seawall.recipes.opening import load
     from seawall.recipes.train import train
-    from seawall.training.runs import load
 
-__version__ = "0.1.0"
-__all__ = ["AuditResult", "InputError", "TrainingError", "audit", "design_code", "load", "train"]
+__all__ = ["AuditResult", "InputError", "TrainingError", "audit", "design_code", "load", "load_audit", "train"]
 
 # Imported on first use, so that the command line can show its help without torch.
 _HOMES = {
     "AuditResult": "evaluation.result",
-    "audit": "evaluation.audit",
+    "audit": "recipes.audit",
     "design_code": "defences.code_design",
-    "load": "training.runs",
+    "load": "recipes.opening",
+    "load_audit": "evaluation.result",
     "train": "recipes.train",
 }
 

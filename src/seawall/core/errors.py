@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from typing import TypeVar
+from importlib import import_module
+from numbers import Integral, Real
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+MOST_LISTED = 50
 
 
 class InputError(ValueError):
@@ -19,7 +22,8 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> InputError:
     names = list(valid)
     nearest = get_close_matches(str(name).lower(), names, n=1)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
-    return InputError(f"Unknown {kind} '{name}'.{hint} Choose from: {', '.join(names)}.")
+    listed = ", ".join(names[:MOST_LISTED]) + (f" and {len(names) - MOST_LISTED} more" if names[MOST_LISTED:] else "")
+    return InputError(f"Unknown {kind} '{name}'.{hint} Choose from: {listed}.")
 
 
 def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
@@ -28,7 +32,23 @@ def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
     return table[name]
 
 
-def require_positive(**values: float) -> None:
+def import_extra(package: str) -> Any:
+    try:
+        return import_module(package)
+    except ImportError as error:
+        raise InputError(
+            f"This needs a package that seawall does not install by default: pip install {package}"
+        ) from error
+
+
+def require_positive(**values: float | None) -> None:
+    """None passes here and below: it stands for an option that was not given."""
     for name, value in values.items():
-        if not 0 < value < float("inf"):
-            raise InputError(f"{name} must be a positive number, not {value}.")
+        if value is not None and not (isinstance(value, Real) and 0 < value < float("inf")):
+            raise InputError(f"{name} must be a positive number, not {value!r}.")
+
+
+def require_whole(**values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and not isinstance(value, Integral):
+            raise InputError(f"{name} must be a whole number, not {value!r}.")

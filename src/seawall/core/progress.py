@@ -25,7 +25,7 @@ def progress_bar(title: str, visible: bool = True, already: float = 0.0) -> Iter
     if visible and console.is_terminal:
         columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         with Progress(TextColumn("{task.description}", markup=False), *columns, console=console, transient=True) as bar:
-            task = bar.add_task(title, total=1, completed=already)
+            task = bar.add_task(title, total=1)
             yield lambda done, status: bar.update(task, completed=done, description=f"{title}: {status}")
         return
 

@@ -15,7 +15,13 @@ from seawall.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
-VERSIONS = {"seawall-run": 1, "seawall-checkpoint": 1, "seawall-audit": 1}
+VERSIONS = {
+    "seawall-run": 1,
+    "seawall-checkpoint": 1,
+    "seawall-audit": 1,
+    "seawall-audit-begun": 1,
+    "seawall-audit-block": 1,
+}
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -68,8 +74,13 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
         raise InputError(f"{path} is not a whole safetensors file: {error}") from None
 
 
+def _is_draft(path: Path) -> bool:
+    """A file that a killed process was writing."""
+    return path.name.startswith(".") and path.suffix == ".draft"
+
+
 def require_vacant(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(not _is_draft(path) for path in folder.iterdir())):
         raise InputError(f"{folder} already exists and is not empty. Choose another folder, or remove it.")
 
 

@@ -1,7 +1,7 @@
 """Surfaces: differentiable stand-ins that guide an attack. Surfaces propose; the deployed model judges."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -27,6 +27,14 @@ class OffersSurfaces(Protocol):
     """A defence that knows where its own gradients may mislead, and offers ways round."""
 
     def surfaces(self) -> Mapping[str, Surface]: ...
+
+
+@runtime_checkable
+class DescribesItself(Protocol):
+    """A defence with a section of its own in the report."""
+
+    def describe_defence(self, clean: Tensor, attacked: Tensor, labels: Tensor) -> dict[str, Any]:
+        """Plain JSON values, under the section's name. `attacked` equals `clean` where no attack succeeded."""
 
 
 def own_surface(model: Classifier) -> Surface:

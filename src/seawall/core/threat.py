@@ -23,7 +23,8 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 
 
 def lengths(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.ndim)))
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=tuple(range(1, rows.ndim)))
+    return norms
 
 
 def unit(rows: Tensor) -> Tensor:
@@ -72,6 +73,10 @@ class Threat(ABC):
         """One bool per row. NaN is outside every threat."""
         is_image = ((point >= 0) & (point <= 1)).flatten(1).all(1)
         return is_image & (self.distance(origin.double(), point.double()) <= self.eps + TOLERANCE)
+
+    def or_origin(self, origin: Tensor, point: Tensor) -> Tensor:
+        """Each point that is allowed, and the origin in place of any other."""
+        return torch.where(per_row(self.contains(origin, point), point), point, origin)
 
     def scaled(self, factor: float) -> "Threat":
         return type(self)(self.eps * factor)

@@ -61,7 +61,7 @@ def read_images(files: Sequence[Path], shape: Shape) -> Tensor:
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous()
 
 
-def _usual_shape(files: Sequence[Path]) -> Shape:
+def usual_shape(files: Sequence[Path]) -> Shape:
     kinds = [(image.mode, image.size) for image in map(_open, files[:: max(1, len(files) // 32)])]
     width, height = Counter(size for _, size in kinds).most_common(1)[0][0]
     shrink = min(1, LONGEST_DEFAULT_SIDE / max(width, height))
@@ -87,7 +87,7 @@ def read_class_folders(folder: Path, shape: Shape | None) -> ImageSet:
     names = sorted(classes, key=int) if all(map(str.isdecimal, classes)) else list(classes)
     files = [file for name in names for file in classes[name]]
     labels = [label for label, name in enumerate(names) for _ in classes[name]]
-    return from_arrays(read_images(files, shape or _usual_shape(files)), labels, tuple(names))
+    return ImageSet(read_images(files, shape or usual_shape(files)), torch.tensor(labels), tuple(names), True)
 
 
 def _open_arrays(path: Path) -> np.lib.npyio.NpzFile:

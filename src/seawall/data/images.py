@@ -20,6 +20,7 @@ class ImageSet:
     pixels: Tensor  # (count, channels, height, width): uint8, or floats in [0, 1]
     labels: Tensor
     class_names: tuple[str, ...] = ()
+    from_folders: bool = False  # the labels are mere places in `class_names`, and may not be any model's
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -105,7 +106,7 @@ def check_pixels(values: Any) -> Tensor:
 
 def check_labels(values: Any, count: int) -> Tensor:
     """Class numbers, from a list, a column or one-hot rows."""
-    labels = torch.atleast_1d(_tensor(values, "labels"))
+    labels: Tensor = torch.atleast_1d(_tensor(values, "labels"))
     if len(labels) != count:
         raise InputError(f"The lengths differ: {count} images, but {len(labels)} labels.")
     if labels.ndim == 2 and labels.shape[1] > 1:

@@ -1,6 +1,7 @@
 """One way in for every kind of data, and the rules for training, validation and test splits."""
 
 import os
+import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -58,16 +59,32 @@ def load_test(data: Data, shape: files.Shape | None = None, trained_on: str = ""
     return images
 
 
-def with_classes(images: ImageSet, names: tuple[str, ...]) -> ImageSet:
-    """Number the labels as a model with these classes does. Folders are matched by name, never by position."""
+def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, ...] = ()) -> ImageSet:
+    """Number the labels as a model with these classes does.
+
+    Classes are matched by name or number. Position counts only for a model without names, and then all must be there.
+    """
     if not images.class_names:
         return replace(images, class_names=names)
-    numbers = {str(number): number for number in range(len(names))} | {name: i for i, name in enumerate(names)}
-    if names == tuple(map(str, range(len(names)))) and len(images.class_names) == len(names):
-        numbers = {name: number for number, name in enumerate(images.class_names)} | numbers
-    if strangers := [name for name in images.class_names if name not in numbers]:
+    numbers = tuple(map(str, range(len(names))))
+    places = {_plain(name): place for known in (numbers, aliases, names) for place, name in enumerate(known)}
+    strangers = [name for name in images.class_names if _plain(name) not in places]
+    if not strangers:
+        labels = torch.tensor([places[_plain(name)] for name in images.class_names])[images.labels]
+        return ImageSet(images.pixels, labels, names)
+    if names != numbers:
         raise unknown("class", strangers[0], names)
-    return ImageSet(images.pixels, torch.tensor([numbers[name] for name in images.class_names])[images.labels], names)
+    if images.from_folders and len(images.class_names) != len(names):
+        raise InputError(
+            f"The data has {len(images.class_names)} classes and the model has {len(names)}, so they cannot be matched "
+            "in order. Name each class's folder by the model's number for it."
+        )
+    return replace(images, from_folders=False)
+
+
+def _plain(name: str) -> str:
+    """macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _hold_out(images: ImageSet) -> tuple[ImageSet, ImageSet]:
@@ -123,11 +140,13 @@ def _as_batch(item: Any) -> tuple[Any, Any]:
 def _from_batches(batches: Iterable[Any], dataset: object) -> ImageSet:
     pixels, labels = [], []
     with seeded(0):
-        for images, classes in map(_pair, batches):
-            pixels.append(check_pixels(images))
+        for batch, classes in map(_pair, batches):
+            pixels.append(check_pixels(batch))
             labels.append(check_labels(classes, len(pixels[-1])))
     if not pixels:
         raise InputError("There are no images.")
     if len(shapes := {tuple(batch.shape[1:]) for batch in pixels}) > 1:
         raise InputError(f"The images must share one size, but these include {sorted(shapes)[:3]}.")
-    return from_arrays(torch.cat(pixels), torch.cat(labels), tuple(map(str, getattr(dataset, "classes", ()))))
+    images = from_arrays(torch.cat(pixels), torch.cat(labels), tuple(map(str, getattr(dataset, "classes", ()))))
+    # torchvision's folder sets number whichever classes they find.
+    return replace(images, from_folders=hasattr(dataset, "find_classes"))

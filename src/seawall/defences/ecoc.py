@@ -1,12 +1,14 @@
 """Error-correcting output code ensembles (Philippon and Gagné, 2023)."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from seawall.core.errors import InputError
 from seawall.core.surface import LINEAR, Scores, Surface
+from seawall.defences import diversity
 from seawall.defences.codes import check_code
 
 
@@ -53,6 +55,9 @@ class ECOC(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.decode(self.bits(pixels))
+
+    def describe_defence(self, clean: Tensor, attacked: Tensor, labels: Tensor) -> dict[str, Any]:
+        return {"ecoc": diversity.describe(list(self.members), self.code, clean, attacked, labels)}
 
     def surfaces(self) -> Mapping[str, Surface]:
         return {

@@ -1,7 +1,7 @@
 """What every audit protocol works with: a way to run attacks that keeps the ledger, the bill and the clock."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -11,12 +11,10 @@ from torch import Tensor
 from seawall.attacks.engine import Attack, Engine, Outcome, Rows
 from seawall.core.progress import Update
 from seawall.core.surface import Classifier, Surface
-from seawall.evaluation.ledger import Ledger
+from seawall.core.threat import Threat
+from seawall.evaluation.ledger import Ledger, predictions
 from seawall.evaluation.result import Stage
-from seawall.evaluation.subject import Subject
-
-# The pixels that the rows of one engine run may hold. This keeps its working memory small and flat.
-RUN_PIXELS = 2**19
+from seawall.models.subject import Subject
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,9 @@ class Campaign:
     clean: Tensor  # the clean scores, on the scale of `scores`
     scores: Classifier  # the deployed scores, or the logits behind them where those are saturated
     record: Record
+    seed: int
     generator: torch.Generator
+    largest_radius: bool
     randomised: bool
     deadline: float
     update: Update
@@ -105,8 +105,7 @@ class Campaign:
         """Attack one row for each entry of `images`, and tell the ledger."""
         ledger = self.ledger
         result = Outcome(ledger.origin[images], ledger.origin.new_full((len(images),), torch.inf))
-        size = max(self.subject.batch_size, RUN_PIXELS // ledger.origin[0].numel())
-        for rows in torch.arange(len(images), device=images.device).tensor_split(max(1, -(-len(images) // size))):
+        for rows in self._runs(torch.arange(len(images), device=images.device)):
             rows = rows[ledger.open[images[rows]]]
             if len(rows):
                 some = images[rows]
@@ -116,6 +115,25 @@ class Campaign:
                 result.point[rows], result.gap[rows] = outcome
                 ledger.note(some, *outcome)
         return result
+
+    def run_alone(self, name: str, attack: Callable[[Rows], Tensor], bound: Threat) -> None:
+        """Attack every image, broken or not, and count those that withstand this one attack within `bound`."""
+        ledger, withstood = self.ledger, 0
+        with self.stage(name):
+            self._standing = int(ledger.wanted.sum())
+            for images in self._runs(ledger.wanted.nonzero()[:, 0]):
+                origin, labels = ledger.origin[images], ledger.labels[images]
+                points = bound.or_origin(origin, attack(Rows(origin, labels)))
+                right = predictions(ledger.judge(points)) == labels
+                withstood += int(right.sum())
+                new = ~right & ledger.standing[images]
+                ledger.submit(images[new], points[new])
+        if self.largest_radius:
+            stage = self.record.stages[name]
+            self.record.stages[name] = replace(stage, withstood=(stage.withstood or 0) + withstood)
+
+    def _runs(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return rows.tensor_split(-(-len(rows) // self.subject.rows_per_run)) if len(rows) else ()
 
     def _passes(self) -> int:
         return self.subject.passes + sum(surrogate.passes for surrogate in self.surrogates)

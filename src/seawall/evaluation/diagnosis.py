@@ -54,7 +54,9 @@ def diagnose(campaign: Campaign) -> Diagnosis:
     guides = [Guide(name, surface) for name, surface in subject.offered().items()]
     if not guides:
         guides = _distinct(unmask(subject, pilot.points), pilot, slope)
-        inner = next((g.surface for g in guides if isinstance(g.surface, Unmasked) and g.surface.inner is not None), None)
+        inner = next(
+            (g.surface for g in guides if isinstance(g.surface, Unmasked) and g.surface.inner is not None), None
+        )
         if inner and is_saturated(subject.scores(pilot.points)):
             guides = _rank_by(inner, guides, campaign)
     if "shattered" in symptoms and not campaign.randomised:
@@ -68,7 +70,9 @@ def diagnose(campaign: Campaign) -> Diagnosis:
 
 
 NOISY = "Only an average of rough gradients guided the attacks, so they may have missed counterexamples."
-IMITATED = "No gradient of the model was usable. The attacks leant on a stand-in and on black-box search, which are weaker."
+IMITATED = (
+    "No gradient of the model was usable. The attacks leant on a stand-in and on black-box search, which are weaker."
+)
 
 
 def stand_in_guide(campaign: Campaign) -> Guide:
@@ -82,7 +86,11 @@ def _distinct(guides: list[Guide], pilot: Pilot, own: Slope | None) -> list[Guid
     kept = []
     for guide in guides:
         slope = pilot.slope(guide.surface)
-        if slope and slope.gradient.any() and all((slope.agreement(other) < 0.99).float().mean() > 0.1 for other in seen):
+        if (
+            slope
+            and slope.gradient.any()
+            and all((slope.agreement(other) < 0.99).float().mean() > 0.1 for other in seen)
+        ):
             seen.append(slope)
             kept.append(guide)
     return kept
@@ -93,5 +101,8 @@ def _rank_by(inner: Unmasked, guides: list[Guide], campaign: Campaign) -> list[G
     campaign.scores = inner.scores
     campaign.clean = campaign.subject.batched(inner.scores, campaign.ledger.origin)
     campaign.ledger.gap.fill_(torch.inf)
-    with_logits = (guide for guide in guides if isinstance(guide.surface, Unmasked) and guide.surface.inner is not None)
-    return [replace(g, surface=own_surface(g.surface.scores)) for g in with_logits]
+    return [
+        replace(guide, surface=own_surface(guide.surface.scores))
+        for guide in guides
+        if isinstance(guide.surface, Unmasked) and guide.surface.inner is not None
+    ]

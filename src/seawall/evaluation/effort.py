@@ -28,6 +28,7 @@ class Effort:
     queries: int  # of the black-box search on each near miss
     queried: float  # the share of the standing images that count as near misses
     guides: int
+    usual_passes: int  # for each image that stands; only the progress bar uses it
 
 
 AIM, PURSUE, RESTART, REFINE = "rank targets", "pursue targets", "restarts", "refine near misses"
@@ -46,6 +47,7 @@ EFFORTS = {
         queries=0,
         queried=0.0,
         guides=2,
+        usual_passes=45,
     ),
     "standard": Effort(
         survey_steps=6,
@@ -64,6 +66,7 @@ EFFORTS = {
         queries=60,
         queried=0.06,
         guides=3,
+        usual_passes=180,
     ),
     "thorough": Effort(
         survey_steps=12,
@@ -83,5 +86,6 @@ EFFORTS = {
         queries=600,
         queried=0.1,
         guides=4,
+        usual_passes=1200,
     ),
 }

@@ -40,7 +40,9 @@ class Pairs:
         self.count = count = min(targets, clean.shape[1] - 1)
         ranked = without_class((clean + attacked).nan_to_num(), labels).topk(count, dim=1).indices
         self.images, self.targets = images.repeat_interleave(count), ranked.flatten()
-        self.clean_gap, self.gap = ((class_score(s, labels)[:, None] - s.gather(1, ranked)).flatten() for s in (clean, attacked))
+        self.clean_gap, self.gap = (
+            (class_score(s, labels)[:, None] - s.gather(1, ranked)).flatten() for s in (clean, attacked)
+        )
         self.gap = self.gap.to(ledger.gap.dtype)
         self.point = ledger.point[self.images]
         self.begun = False

@@ -54,7 +54,9 @@ class Pilot:
     targets: Tensor
 
     @classmethod
-    def around(cls, threat: Threat, origin: Tensor, labels: Tensor, clean: Tensor, generator: torch.Generator) -> "Pilot":
+    def around(
+        cls, threat: Threat, origin: Tensor, labels: Tensor, clean: Tensor, generator: torch.Generator
+    ) -> "Pilot":
         points = threat.scaled(0.5).sample(origin, generator).clamp(0.002, 0.998)
         return cls(threat, points, labels, without_class(clean, labels).argmax(1))
 
@@ -100,5 +102,7 @@ def find_symptoms(pilot: Pilot, surface: Surface, slope: Slope | None, generator
     gain = lead(behind, pilot.labels, pilot.targets) - lead(ahead, pilot.labels, pilot.targets)
     promised = 2 * (slope.gradient * step).flatten(1).sum(1)
     if (wrong := int(((gain != 0) & (gain < 0.1 * promised)).sum())) >= count / 2:
-        symptoms["wrong"] = f"The model's gradients are wrong: following them failed at {wrong} of {count} probed points."
+        symptoms["wrong"] = (
+            f"The model's gradients are wrong: following them failed at {wrong} of {count} probed points."
+        )
     return symptoms

@@ -1,2 +1,28 @@
+"""The sets of attacks that an audit can run."""
+
+import typing
+from dataclasses import dataclass
+
+from seawall.evaluation.autoattack import AutoAttack
+from seawall.evaluation.campaign import Campaign
+from seawall.evaluation.ecoc_paper import EcocPaper
+from seawall.evaluation.effort import Effort
 from seawall.evaluation.search import Search
-PROTOCOLS = {"seawall": lambda c, e: Search(c, e).run()}
+
+
+class Protocol(typing.Protocol):
+    name: typing.ClassVar[str]
+
+    def __call__(self, campaign: Campaign, effort: Effort) -> None: ...
+
+
+@dataclass(frozen=True)
+class Seawall:
+    name: typing.ClassVar[str] = "seawall"
+
+    def __call__(self, campaign: Campaign, effort: Effort) -> None:
+        campaign.passes_per_image = effort.usual_passes
+        Search(campaign, effort).run()
+
+
+PROTOCOLS: dict[str, Protocol] = {Seawall.name: Seawall(), AutoAttack.name: AutoAttack(), EcocPaper.name: EcocPaper()}

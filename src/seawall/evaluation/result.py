@@ -10,6 +10,7 @@ from torch import Tensor
 
 from seawall.core import storage
 from seawall.core.errors import InputError
+from seawall.evaluation.provenance import Provenance
 
 RECORD, TENSORS = "result.json", "examples.safetensors"
 
@@ -60,11 +61,12 @@ class Summary:
     nan_images: int
     passes: int
     seconds: float
+    seconds_per_image: float  # of one clean forward pass
     curve: list[CurvePoint]
     stages: list[Stage]
     class_names: list[str]
     details: dict[str, Any]  # what a defence says of itself
-    provenance: dict[str, str]
+    provenance: Provenance
 
     def summary(self) -> dict[str, Any]:
         """These fields as plain JSON values."""
@@ -85,6 +87,11 @@ class AuditResult(Summary):
     eight_bit: Tensor = field(repr=False)  # whether the counterexample is an 8-bit image
     broken_at: Tensor = field(repr=False)  # the least eps with a break: 0 if misclassified, infinite if robust
 
+    @property
+    def broken(self) -> Tensor:
+        """Whether each image was classified correctly, and has a counterexample."""
+        return (self.clean_predictions == self.labels) & ~self.robust
+
 
 def write_result(result: AuditResult, folder: Path) -> None:
     tensors = {part.name: getattr(result, part.name) for part in fields(result) if part.type is Tensor}
@@ -93,10 +100,11 @@ def write_result(result: AuditResult, folder: Path) -> None:
 
 
 def load_audit(folder: storage.PathLike) -> AuditResult:
-    """A result as `save_audit` or the command line stored it."""
+    """A result as `audit` or the command line stored it."""
     path = Path(folder).expanduser()
     record = storage.read_record("seawall-audit", path / RECORD)
     try:
-        return AuditResult(**vars(cattrs.structure(record, Summary)), **storage.read_tensors(path / TENSORS)[0])
+        tensors: dict[str, Any] = storage.read_tensors(path / TENSORS)[0]
+        return AuditResult(**vars(cattrs.structure(record, Summary)), **tensors)
     except (cattrs.BaseValidationError, TypeError) as error:
         raise InputError(f"The audit in {folder} is damaged: {error}") from None

@@ -6,7 +6,7 @@ from torch import Tensor
 from seawall.evaluation.campaign import Record
 from seawall.evaluation.ledger import NO_CLASS
 from seawall.evaluation.probes import Steadiness, measure_steadiness
-from seawall.evaluation.subject import Subject
+from seawall.models.subject import Subject
 
 # With fewer images, one prediction for all of them, or a low accuracy, may be chance.
 ENOUGH_IMAGES = 10
@@ -31,12 +31,6 @@ def check_steadiness(subject: Subject, pixels: Tensor, record: Record) -> Steadi
     return steadiness
 
 
-def safe_depth(clean: Tensor, dtype: torch.dtype, steadiness: Steadiness) -> float:
-    """How far past the boundary a point must be, to stay misclassified in another batch or on another draw."""
-    spread = (clean.amax(1) - clean.amin(1)).nan_to_num(0, 0, 0)
-    return max(1e-5, torch.finfo(dtype).eps / 2) * float(spread.median()) + 2 * steadiness.noise
-
-
 def check_verdicts(predicted: Tensor, labels: Tensor, classes: int, nan_images: int, record: Record) -> None:
     if nan_images:
         words = f"The model's scores were NaN for {nan_images} of {len(labels)} images, clean or perturbed."
@@ -45,8 +39,8 @@ def check_verdicts(predicted: Tensor, labels: Tensor, classes: int, nan_images: 
     if len(labels) >= ENOUGH_IMAGES and accuracy < chance + min(0.1, 2 * chance):
         record.find(
             "chance",
-            f"Clean accuracy is {accuracy:.1%}, near chance. Check the preprocessing (the mean and std options, and the "
-            "channel order), and that the labels follow the model's class order.",
+            f"Clean accuracy is {accuracy:.1%}, near chance. Check the preprocessing (the mean and std options, and "
+            "the channel order), and that the labels follow the model's class order.",
         )
     constant = len(predicted.unique()) == 1 and predicted[0] != NO_CLASS
     if constant and len(labels) >= ENOUGH_IMAGES and accuracy < 0.9:

@@ -86,7 +86,9 @@ class Search:
         with campaign.stage("compare guides"):
             for guide in [own] * usable + diagnosis.guides + diagnosis.surrogates:
                 self._trial(guide, images, results)
-            helped = any(results[guide] < results.get(own, 1.0) - 0.01 for guide in diagnosis.guides if not guide.jitter)
+            helped = any(
+                results[guide] < results.get(own, 1.0) - 0.01 for guide in diagnosis.guides if not guide.jitter
+            )
             if not results or (diagnosis.symptoms.keys() - {"damaged"} and not helped and not campaign.randomised):
                 self._trial(stand_in_guide(campaign), images, results)
             best = min(results, key=results.__getitem__)
@@ -148,7 +150,9 @@ class Search:
         clean = lead(self.campaign.clean[images], self.ledger.labels[images])
         ahead = int((by_gradient.minimum(clean) - blind > 0.05 * clean + self.ledger.depth).sum())
         if beaten := ahead > len(images) / 2:
-            words = f"A short black-box search got further than the gradients on {ahead} of {len(images)} probed images."
+            words = (
+                f"A short black-box search got further than the gradients on {ahead} of {len(images)} probed images."
+            )
             self.campaign.record.find("black box", f"{words} Black-box search was given more time.", doubt=True)
         return beaten
 
@@ -203,5 +207,7 @@ class Search:
             images, origin, start = images[possible], origin[possible], start[possible]
         if len(images):
             attack = guide.fit(Attack(losses.margin, EightBit(Cosine(0.5)), 5, blur=0.3))
-            point, gap = self.campaign.engine().run(attack, guide.surface, Rows(origin, ledger.labels[images], start=start))
+            point, gap = self.campaign.engine().run(
+                attack, guide.surface, Rows(origin, ledger.labels[images], start=start)
+            )
             ledger.upgrade(images[gap < 0], point[gap < 0])

@@ -46,7 +46,9 @@ def train_stand_in(campaign: Campaign) -> Classifier:
         if round_:
             targets = torch.randint(campaign.subject.classes, (count,), generator=generator).to(origin.device)
             rows = Rows(origin, ledger.labels[images], targets, points)
-            points = campaign.engine().run(Attack(losses.margin, Fixed(0.7), 2, Keep.LAST), own_surface(stand_in), rows)[0]
+            points = campaign.engine().run(
+                Attack(losses.margin, Fixed(0.7), 2, Keep.LAST), own_surface(stand_in), rows
+            )[0]
         queries = torch.cat([queries, points])
         answers = torch.cat([answers, campaign.subject.batched(campaign.scores, points).nan_to_num(0, 0, 0)])
         centred = answers - answers.mean(1, keepdim=True)

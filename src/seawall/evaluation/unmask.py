@@ -8,7 +8,7 @@ from torch import Tensor
 from seawall.core.surface import Scores
 from seawall.evaluation.campaign import Guide
 from seawall.evaluation.see_through import SeeThrough
-from seawall.evaluation.subject import Subject
+from seawall.models.subject import Subject
 
 APPROXIMATED = (
     "A step of the model that changes its data, such as rounding or compression, has no usable gradient and was "

@@ -23,12 +23,9 @@ def make_network(name: str, shape: tuple[int, int, int], outputs: int, width: fl
 
 def initialise(network: nn.Module) -> None:
     """He initialisation. PyTorch's default shrinks the signal at each layer, so Table 5's network starts slowly."""
-    layers = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
-    for layer in layers:
+    for layer in (module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Linear)):
         nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
-        # Inputs that follow a ReLU are all positive; a filter with a negative sum would start dead.
-        if layer is not layers[0]:
-            filters = layer.weight.detach().flatten(1)
-            filters -= filters.mean(1, keepdim=True)
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)
+    if isinstance(network, Table5):
+        network.start_shallow()

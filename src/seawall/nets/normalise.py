@@ -14,15 +14,19 @@ class Normalise(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: PerChannel, std: PerChannel, channels: int) -> None:
+    def __init__(self, mean: PerChannel, std: PerChannel) -> None:
         super().__init__()
         for name, given in ("mean", mean), ("std", std):
             values = torch.as_tensor(given, dtype=torch.float32).reshape(-1, 1, 1)
-            if len(values) not in (1, channels) or not values.isfinite().all():
-                raise InputError(f"{name} needs one finite number, or one for each of the {channels} channels: {given}")
-            self.register_buffer(name, values.expand(channels, 1, 1).clone())
+            if not len(values) or not values.isfinite().all():
+                raise InputError(f"{name} needs one finite number, or one for each channel, not {given}.")
+            self.register_buffer(name, values.clone())
+        if (self.mean > 1).any():
+            raise InputError(f"mean and std are for pixels in [0, 1], but mean is {mean}. Divide both by 255.")
         if (self.std <= 0).any():
             raise InputError(f"std must be positive, not {std}.")
 
     def forward(self, pixels: Tensor) -> Tensor:
+        if not {len(self.mean), len(self.std)} <= {1, pixels.shape[-3]}:
+            raise InputError(f"mean and std need one number, or one for each of the {pixels.shape[-3]} channels.")
         return (pixels - self.mean) / self.std

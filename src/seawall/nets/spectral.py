@@ -102,7 +102,9 @@ class SpectralConv2d(nn.Conv2d):
         return super().forward(input)
 
     def _pays(self, pixels: Tensor) -> bool:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+        if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+            return False
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
             return False
         if pixels.ndim != 4 or not pixels.is_cpu or pixels.dtype != torch.float32 or len(pixels) < SMALLEST_BATCH:
             return False

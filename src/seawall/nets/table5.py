@@ -16,6 +16,13 @@ def _with_relus(*layers: nn.Module) -> list[nn.Module]:
     return [part for layer in layers for part in (layer, nn.ReLU(inplace=True))]
 
 
+def _pass_through(layer: nn.Conv2d) -> None:
+    """Mostly the identity or, where the layer has a stride, a local mean."""
+    side = layer.kernel_size[0]
+    taps = torch.tensor([1.0, 2.0, 1.0]) / 12**0.5 if layer.stride[0] > 1 else torch.eye(side)[side // 2]
+    layer.weight.mul_(0.3).diagonal().add_(taps.outer(taps)[..., None])
+
+
 class Table5(nn.Module):
     """Nine shared convolutions, then `heads` copies of the last two convolutions and the linear layer.
 
@@ -44,6 +51,24 @@ class Table5(nn.Module):
             )
             for _ in range(heads)
         )
+
+    @torch.no_grad()
+    def start_shallow(self) -> None:
+        """Bend random weights so that the image reaches the last layer at once."""
+        first, *others = (layer for layer in self.modules() if isinstance(layer, nn.Conv2d))
+        # Edge filters in opposite pairs, so that the first ReLU loses nothing.
+        half = len(first.weight) // 2
+        first.weight.sub_(0.8 * first.weight.mean((2, 3), keepdim=True)).mul_(2)
+        first.weight[half : 2 * half] = -first.weight[:half]
+        for layer in others:
+            if layer.in_channels == layer.out_channels:
+                _pass_through(layer)
+        for name, weight in self.heads.named_parameters():
+            if weight.ndim == 2:
+                weight.mul_(0.1)
+            elif name.endswith(("0.bias", "2.bias")):
+                # A head has as few as four filters, and cannot afford one that starts dead.
+                weight.fill_(0.3)
 
     def forward(self, pixels: Tensor) -> Tensor:
         features = self.trunk(pixels)

@@ -26,6 +26,9 @@ class Task:
     paper: bool = False
     eps: float | None = None
 
+    def published(self, paper: bool) -> "Task":
+        return replace(self, paper=paper)
+
     def bound(self) -> float:
         return USUAL_EPS.get(self.data, 0.0) if self.eps is None else self.eps
 
@@ -39,6 +42,15 @@ class Task:
         return Augmentation(flip=known, shift=2 if self.colour else 0)
 
 
+NAMED_TASKS = {
+    "fashion-mnist": Task(),
+    "mnist": Task("mnist"),
+    "cifar10": Task("cifar10", colour=True, images=49_000),
+    "cifar100": Task("cifar100", colour=True, classes=100, images=49_000),
+    "sample": Task("sample", images=5_880),
+}
+
+
 def _published(epochs: float, lr: float, curve: tuple[tuple[float, float], ...] = CONSTANT) -> Schedule:
     return Schedule(epochs, 100, lr, curve=curve, shared_order=True, checks=20)
 
@@ -49,7 +61,9 @@ def simple(task: Task) -> Recipe:
         schedule = _published(400, 1e-3) if task.colour else _published(15, 1e-4)
     else:
         schedule = Schedule(task.epochs(12 if task.colour else 3), 64, 3e-3, muon_lr=0.02, weight_decay=0.02)
-    return Recipe(Architecture("single", standardise=not task.paper), Method("cross-entropy"), schedule, task.augmentation())
+    return Recipe(
+        Architecture("single", standardise=not task.paper), Method("cross-entropy"), schedule, task.augmentation()
+    )
 
 
 def ensemble(task: Task) -> Recipe:
@@ -74,7 +88,7 @@ def ecoc(task: Task) -> Recipe:
 
 def ecoc_quick(task: Task) -> Recipe:
     """The paper's full-width ECOC(16,1), at its accuracy in the least time."""
-    return _ecoc(task, Method("hinge"), Schedule(task.epochs(0.13), 32, 3e-3, muon_lr=0.03, checks=1))
+    return _ecoc(task, Method("hinge"), Schedule(task.epochs(0.16), 48, 3e-3, muon_lr=0.02, momentum=0.75, checks=1))
 
 
 def _ecoc_adversarial(task: Task, objective: str) -> Recipe:
@@ -118,3 +132,7 @@ RECIPES: dict[str, Callable[[Task], Recipe]] = {
     recipe.__name__.replace("_", "-"): recipe
     for recipe in (simple, ensemble, ecoc, ecoc_quick, ecoc_indadvt, ecoc_regadvt, pgd_at, trades)
 }
+
+
+def describe(name: str) -> str:
+    return RECIPES[name].__doc__ or ""

@@ -86,7 +86,7 @@ def carry_out(
         runs.write_run(draft, run)
         storage.publish(out)
         (out / runs.CHECKPOINT).unlink(missing_ok=True)
-    return runs.finish(model.cpu(), plan)
+    return runs.finish(model.cpu(), plan, out)
 
 
 def _holds(folder: Path, plan: Plan) -> bool:
@@ -97,6 +97,8 @@ def _holds(folder: Path, plan: Plan) -> bool:
     stored = runs.read_run(folder).plan
     if stored == plan:
         return True
-    before, now = ({"recipe": p.name, "data": p.data_digest, "seed": p.seed, **p.recipe.settings()} for p in (stored, plan))
+    before, now = (
+        {"recipe": p.name, "data": p.data_digest, "seed": p.seed, **p.recipe.settings()} for p in (stored, plan)
+    )
     changes = ", ".join(key for key in now if before[key] != now[key]) or "code or classes"
     raise InputError(f"{folder} holds another run (it differs in: {changes}). Choose another folder, or remove it.")

@@ -65,7 +65,7 @@ def build(architecture: Architecture, inputs: Inputs, code: Tensor | None) -> nn
         if not architecture.standardise:
             return nn.Sequential(nn.Identity(), body)
         initialise(body)
-        return nn.Sequential(Normalise(inputs.mean, inputs.std, inputs.shape[0]), body)
+        return nn.Sequential(Normalise(inputs.mean, inputs.std), body)
 
     classes, heads = len(inputs.class_names), architecture.heads
     model: nn.Module

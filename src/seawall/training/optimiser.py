@@ -10,7 +10,6 @@ from torch.optim.adam import adam
 
 from seawall.core.errors import InputError, require_positive
 
-MOMENTUM = 0.9
 # Muon suits layers that mix many inputs into many outputs. Adam trains the rest.
 NARROWEST_FOR_MUON = 8
 
@@ -22,6 +21,7 @@ class Schedule:
     lr: float  # Adam's peak learning rate
     muon_lr: float = 0.0  # Muon's, for the wide layers; at 0, Adam trains those too
     weight_decay: float = 0.0
+    momentum: float = 0.9
     # The share of the peak rates, at each share of the run. Straight lines join these points.
     curve: tuple[tuple[float, float], ...] = ((0, 0), (0.08, 1), (1, 0))
     average: float = 0.0  # the final weights are the mean over this last share of the run
@@ -30,14 +30,15 @@ class Schedule:
 
     def __post_init__(self) -> None:
         require_positive(epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, checks=self.checks)
-        if not (self.muon_lr >= 0 and self.weight_decay >= 0 and 0 <= self.average <= 1):
-            raise InputError("muon_lr and weight_decay must not be negative, and average must lie in [0, 1].")
+        if not (self.muon_lr >= 0 and self.weight_decay >= 0 and 0 <= self.average <= 1 and 0 <= self.momentum < 1):
+            raise InputError("muon_lr and weight_decay must not be negative; average and momentum must lie in [0, 1].")
 
     def steps(self, images: int) -> int:
         return max(1, round(self.epochs * images / min(self.batch_size, images)))
 
     def rate(self, progress: float) -> float:
-        return float(np.interp(progress, *zip(*self.curve, strict=True)))
+        places, shares = zip(*self.curve, strict=True)
+        return float(np.interp(progress, places, shares))
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -100,10 +101,11 @@ class Optimiser:
         names = self.by_adam
         momenta, variances, steps = ([self.state[f"{k}.{n}"] for n in names] for k in ("momentum", "variance", "steps"))
         adam(
-            *([self.weights[name] for name in names], list(map(self._gradient, names)), momenta, variances, [], steps),
+            [self.weights[name] for name in names],
+            *(list(map(self._gradient, names)), momenta, variances, [], steps),
             foreach=True,
             amsgrad=False,
-            beta1=MOMENTUM,
+            beta1=self.schedule.momentum,
             beta2=0.999,
             lr=lr,
             weight_decay=self.schedule.weight_decay,
@@ -116,8 +118,8 @@ class Optimiser:
         headings = []
         for name in names:
             gradient = self._gradient(name)
-            momentum = self.state[f"momentum.{name}"].lerp_(gradient, 1 - MOMENTUM)
-            headings.append(gradient.lerp(momentum, MOMENTUM).flatten(1))
+            momentum = self.state[f"momentum.{name}"].lerp_(gradient, 1 - self.schedule.momentum)
+            headings.append(gradient.lerp(momentum, self.schedule.momentum).flatten(1))
         for name, update in zip(names, orthogonalise(torch.stack(headings)), strict=True):
             weight = self.weights[name]
             weight.mul_(1 - lr * self.schedule.weight_decay).sub_(update.reshape(weight.shape), alpha=lr)

@@ -51,6 +51,7 @@ ADVERSARIAL: dict[str, Callable[[Adversary, Method], Objective]] = {
 }
 # Changing one of these would make it another recipe.
 FIXED = "kind", "objective"
+KINDS_OF_VALUE: dict[Any, str] = {int: "a whole number", float: "a number", bool: "true or false"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,10 @@ class Recipe:
         """Every value that a user may change, by its key."""
         return {key: value for part in vars(self).values() for key, value in vars(part).items() if key not in FIXED}
 
+    def typed_settings(self) -> dict[str, str]:
+        """The settings as a command line takes them."""
+        return {key: value if isinstance(value, str) else json.dumps(value) for key, value in self.settings().items()}
+
     def changed(self, settings: Mapping[str, Any]) -> "Recipe":
         """With these values, which may be text as typed on a command line."""
         for key in settings:
@@ -88,7 +93,7 @@ def _convert(field: dataclasses.Field[Any], given: Any) -> Any:
         return parse_eps(given)
     if field.type is str:
         return str(given)
-    kind = {int: "a whole number", float: "a number", bool: "true or false"}.get(field.type, "a list of pairs")
+    kind = KINDS_OF_VALUE.get(field.type, "a list of pairs")
     try:
         value = given
         if isinstance(given, str):

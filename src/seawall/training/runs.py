@@ -9,7 +9,8 @@ from torch import nn
 
 from seawall.core import storage
 from seawall.core.errors import InputError
-from seawall.core.runtime import Device, choose_device, seeded
+from seawall.core.runtime import seeded
+from seawall.models.about import About, label
 from seawall.training.architecture import Inputs, build
 from seawall.training.recipe import Recipe
 from seawall.training.validation import Check
@@ -57,18 +58,17 @@ def read_run(folder: storage.PathLike) -> Run:
         raise InputError(f"{path} is damaged: {'; '.join(cattrs.transform_error(error))}") from None
 
 
-def finish(model: nn.Module, plan: Plan) -> nn.Module:
+def finish(model: nn.Module, plan: Plan, folder: storage.PathLike | None) -> nn.Module:
     """Ready for use, and labelled with what an audit needs to read image files for it."""
-    vars(model).update(class_names=plan.inputs.class_names, input_shape=plan.inputs.shape, trained_on=plan.data_digest)
-    return model.eval()
+    source = plan.name if folder is None else str(folder)
+    return label(model, About(source, plan.inputs.shape, plan.inputs.class_names, trained_on=plan.data_digest))
 
 
-def load(folder: storage.PathLike, device: Device = "cpu") -> nn.Module:
-    """A run's model in eval mode: (batch, channels, height, width) pixels in [0, 1] to class scores."""
+def load(folder: storage.PathLike) -> nn.Module:
     plan, path = read_run(folder).plan, Path(folder).expanduser() / WEIGHTS
     model = plan.build()
     try:
         model.load_state_dict(storage.read_tensors(path)[0])
     except RuntimeError:
         raise InputError(f"{path} does not hold the weights of the model that {RECORD} describes.") from None
-    return finish(model.to(choose_device(device)), plan)
+    return finish(model, plan, folder)

@@ -34,7 +34,9 @@ def validate(model: nn.Module, images: ImageSet, threat: Threat | None, step: in
     device = next(model.parameters()).device
     with evaluating(model), torch.no_grad():
         forward = model.bits if isinstance(model, ECOC) else model
-        batches = (images.batch(rows)[0].to(device, torch.float32) for rows in torch.arange(len(images)).split(BATCH_SIZE))
+        batches = (
+            images.batch(rows)[0].to(device, torch.float32) for rows in torch.arange(len(images)).split(BATCH_SIZE)
+        )
         outputs = torch.cat([forward(pixels) for pixels in batches])
         predicted = (model.decode(outputs) if isinstance(model, ECOC) else outputs).argmax(1).cpu()
         return Check(

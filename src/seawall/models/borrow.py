@@ -38,24 +38,24 @@ class Loan(ExitStack):
         with nn.modules.module.register_module_forward_pre_hook(hold):
             yield
 
-    def first_weight(self) -> Tensor | None:
+    def tensors(self) -> Iterator[Tensor]:
         modules = self.modules.values()
-        tensors = itertools.chain(*(m.parameters(False) for m in modules), *(m.buffers(False) for m in modules))
-        return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+        return itertools.chain(*(m.parameters(False) for m in modules), *(m.buffers(False) for m in modules))
+
+    def first_weight(self) -> Tensor | None:
+        return next((tensor for tensor in self.tensors() if tensor.is_floating_point()), None)
 
     def _hold(self, model: nn.Module) -> None:
         if id(model) in self.modules:
             return
         # Callbacks run last first, so a parent's `train` comes before its children's, which it would overwrite.
         for module in reversed(list(model.modules())):
-            if not _is_exported(module):
-                self.callback(module.train, module.training)
+            self.callback(_set_mode, module, module.training)
         for module in model.modules():
             if id(module) not in self.modules:
                 self.modules[id(module)] = module
                 self._freeze(module)
-        if not _is_exported(model):
-            model.eval()
+        _set_mode(model, training=False)
 
     def _freeze(self, module: nn.Module) -> None:
         for name, buffer in module.named_buffers(recurse=False):
@@ -71,9 +71,14 @@ def _tensors(model: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(model.parameters(), model.buffers())
 
 
-def _is_exported(module: nn.Module) -> bool:
-    """A module from torch.export has its mode fixed, and replaces `train` with a function that raises."""
-    return "train" in vars(module)
+def _set_mode(model: nn.Module, training: bool) -> None:
+    # A module from torch.export has its mode fixed, and replaces `train` with a function that raises.
+    if not any("train" in vars(module) for module in model.modules()):
+        model.train(training)
+        return
+    model.training = training
+    for child in model.children():
+        _set_mode(child, training)
 
 
 def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:

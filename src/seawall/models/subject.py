@@ -10,9 +10,11 @@ from torch import Tensor
 
 from seawall.core.errors import InputError, require_positive
 from seawall.core.runtime import Device, choose_device, seeded
-from seawall.core.surface import OffersSurfaces, Scores, Surface
-from seawall.evaluation.borrow import Loan
-from seawall.evaluation.outputs import Key, choose_scale, pick_scores
+from seawall.core.surface import DescribesItself, OffersSurfaces, Scores, Surface
+from seawall.data.images import ImageSet
+from seawall.data.sources import with_classes
+from seawall.models.borrow import Loan
+from seawall.models.outputs import Key, choose_scale, pick_scores
 from seawall.nets.normalise import Normalise, PerChannel
 
 Model = Callable[..., Any]
@@ -21,7 +23,9 @@ Model = Callable[..., Any]
 CPU_BATCH_BYTES = 24 * 2**20
 CPU_MOST_BYTES = 768 * 2**20
 GPU_BATCH_BYTES = 4 * 2**30
-FIRST_LOOK = 16
+FIRST_LOOK, LONGER_LOOK = 16, 256
+# The pixels that the rows of one engine run may hold. This keeps its working memory small and flat.
+RUN_PIXELS = 2**19
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,11 @@ class Calling:
 
 
 @contextmanager
-def borrowed(model: Model, pixels: Tensor, calling: Calling, seed: int) -> Iterator["Subject"]:
+def borrowed(model: Model, images: ImageSet, calling: Calling, seed: int) -> Iterator["Subject"]:
     """The model as a subject. On leaving, the model and torch's global state are as they were."""
     with torch.inference_mode(False), torch.no_grad(), seeded(seed), Loan() as loan:
-        yield Subject(model, pixels, calling, loan)
+        spread = torch.linspace(0, len(images) - 1, min(len(images), LONGER_LOOK)).long()
+        yield Subject(model, images.batch(spread)[0], calling, loan)
 
 
 class Subject:
@@ -50,12 +55,12 @@ class Subject:
             raise InputError("Give mean and std together.")
         wanted = None if calling.device is None else torch.empty(0, device=choose_device(calling.device)).device
         self.model, self.calling, self.loan = loan.take(model, wanted), calling, loan
-        self.passes = 0
+        self.passes, self.sample = 0, pixels
         self.device, self.dtype = wanted or torch.device("cpu"), pixels.dtype
         self.layout = torch.contiguous_format
         self.normalise = None
         if calling.mean is not None and calling.std is not None:
-            self.normalise = Normalise(calling.mean, calling.std, pixels.shape[1])
+            self.normalise = Normalise(calling.mean, calling.std)
 
         self._first_call(pixels[:2])
         self.batch_size = calling.batch_size or self._fit_batch(pixels[:2].to(self.device))
@@ -65,8 +70,26 @@ class Subject:
         if raw.shape[1] == 1:
             raw = self.batched(self.raw, pixels.to(self.device))
         self.rescale = choose_scale(raw)
+        self.first_scores = self.rescale(raw)
         self.classes = max(2, raw.shape[1])
         self.layout = self._fastest_layout(sample[:2], raw[:2])
+
+    @property
+    def rows_per_run(self) -> int:
+        return max(self.batch_size, RUN_PIXELS // self.sample[0].numel())
+
+    def match_labels(self, images: ImageSet) -> ImageSet:
+        """The images, once their labels are sure to be this model's class numbers."""
+        if images.from_folders:
+            images = with_classes(images, tuple(map(str, range(self.classes))))
+        if (highest := int(images.labels.max())) >= self.classes:
+            raise InputError(f"Label {highest} is out of range: the model has {self.classes} classes.")
+        return images
+
+    def rounding_depth(self, scores: Tensor) -> float:
+        """How far past the boundary a point must be, to stay misclassified in another batch."""
+        spread = (scores.amax(1) - scores.amin(1)).nan_to_num(0, 0, 0)
+        return max(1e-5, torch.finfo(self.dtype).eps / 2) * float(spread.median())
 
     def prepare(self, pixels: Tensor, layout: torch.memory_format | None = None) -> Tensor:
         """Always a copy: some models change their input."""
@@ -104,10 +127,17 @@ class Subject:
         surfaces = self.model.surfaces() if isinstance(self.model, OffersSurfaces) else {}
         return {name: adapt(surface) for name, surface in surfaces.items()}
 
-    def companions(self, models: Sequence[Model], pixels: Tensor) -> list["Subject"]:
+    def describe(self, clean: Tensor, attacked: Tensor, labels: Tensor) -> dict[str, Any]:
+        if not isinstance(self.model, DescribesItself):
+            return {}
+        self.passes += 2 * len(labels)
+        clean, attacked = (self.prepare(pixels.to(self.device)) for pixels in (clean, attacked))
+        return self.model.describe_defence(clean, attacked, labels.to(self.device))
+
+    def companions(self, models: Sequence[Model]) -> list["Subject"]:
         """Other models for the same images, each called as this one is."""
         calling = Calling(self.calling.mean, self.calling.std, device=self.device)
-        others = [Subject(model, pixels, calling, self.loan.enter_context(Loan())) for model in models]
+        others = [Subject(model, self.sample, calling, self.loan.enter_context(Loan())) for model in models]
         for other in others:
             if other.classes != self.classes:
                 raise InputError(f"A surrogate has {other.classes} classes, but the model has {self.classes}.")

@@ -1,0 +1,85 @@
+"""The L2 attack of Carlini and Wagner (2017). It seeks the nearest error and has no threat to project on."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from seawall.attacks import losses
+from seawall.attacks.engine import Attack, Engine, Rows
+from seawall.attacks.steps import Fixed
+from seawall.core.errors import require_positive
+from seawall.core.surface import Surface
+from seawall.core.threat import lengths, per_row
+
+# Only its loss is used: the engine reads the margin and its gradient, and Adam takes the step.
+MARGIN = Attack(losses.margin, Fixed(0.0), steps=0)
+# Keeps a black or white pixel finite in tanh space.
+SQUEEZE = 0.999999
+
+
+@dataclass(frozen=True)
+class CarliniWagner:
+    """Minimise `distance squared + constant * lead`, with a search for each image's constant."""
+
+    steps: int = 1000
+    searches: int = 5
+    lr: float = 5e-3
+    first_constant: float = 1e-2
+
+    def __post_init__(self) -> None:
+        require_positive(steps=self.steps, searches=self.searches, lr=self.lr, first_constant=self.first_constant)
+
+    def run(self, engine: Engine, surface: Surface, rows: Rows, enough: float = 0.0) -> Tensor:
+        """The nearest error found for each row, or its origin. A row stops at an error within `enough`."""
+        nearest, distance = rows.origin.clone(), rows.origin.new_full((len(rows.origin),), torch.inf)
+        constant = torch.full_like(distance, self.first_constant)
+        low, high = torch.zeros_like(distance), distance.clone()
+        for _ in range(self.searches):
+            fooled = self._descend(engine, surface, rows, constant, nearest, distance, enough)
+            low, high = torch.where(fooled, low, constant), torch.where(fooled, constant, high)
+            constant = torch.where(high.isinf(), 10 * constant, (low + high) / 2)
+        return nearest
+
+    def _descend(
+        self,
+        engine: Engine,
+        surface: Surface,
+        rows: Rows,
+        constant: Tensor,
+        nearest: Tensor,
+        distance: Tensor,
+        enough: float,
+    ) -> Tensor:
+        """Updates `nearest` and `distance`. Returns which rows were fooled at this constant."""
+        free = ((2 * rows.origin - 1) * SQUEEZE).atanh()
+        momentum, variance, count = torch.zeros_like(free), torch.zeros_like(free), torch.zeros(())
+        fooled = torch.zeros_like(distance, dtype=torch.bool)
+        for _ in range(self.steps):
+            live = (distance > enough).nonzero()[:, 0]
+            if not len(live) or engine.interrupt():
+                break
+            squashed = free[live].tanh()
+            point = (squashed + 1) / 2
+            change = point - rows.origin[live]
+            reading = engine.read(MARGIN, surface, point, rows.labels[live], None, gradient=True)
+            assert reading.gradient is not None
+            wrong, length = reading.gap < -engine.depth, lengths(change)
+            fooled[live] |= wrong
+            closer = wrong & (length < distance[live])
+            nearest[live[closer]], distance[live[closer]] = point[closer], length[closer]
+
+            pull = per_row(constant[live] * ((reading.loss < 0) | ~wrong), point) * reading.gradient
+            gradient = torch.zeros_like(free).index_copy_(0, live, (2 * change - pull) * (1 - squashed.square()) / 2)
+            adam(
+                *([free], [gradient], [momentum], [variance], [], [count]),
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=self.lr,
+                weight_decay=0,
+                eps=1e-8,
+                maximize=False,
+            )
+        return fooled

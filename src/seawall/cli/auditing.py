@@ -1,0 +1,85 @@
+"""Commands that attack a model, or that check an audit."""
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from seawall.cli import options
+from seawall.cli.printing import print_table
+from seawall.core.errors import InputError
+
+if TYPE_CHECKING:
+    from seawall.evaluation.result import AuditResult
+
+TOO_LOW, UNRELIABLE = 3, 4
+
+
+def audit(
+    model: options.Model,
+    data: options.Data,
+    eps: Annotated[list[str], Option(help="The radius in pixel units, such as 8/255. Several give a curve.")],
+    out: Annotated[Path, Option(help="The folder for result.json and report.html. Repeat a command to resume it.")],
+    norm: Annotated[str, Option(help="linf or l2.")] = "linf",
+    n: Annotated[int | None, Option(help="Audit a random sample of this many images.")] = None,
+    effort: Annotated[str, Option(help="quick, standard or thorough.")] = "standard",
+    protocol: Annotated[str, Option(help="seawall, autoattack or ecoc-paper.")] = "seawall",
+    minutes: Annotated[float | None, Option(help="Stop after this long, with a result labelled as cut short.")] = None,
+    surrogate: Annotated[list[str] | None, Option(help="Another model, whose gradients may guide attacks.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    fail_under: Annotated[
+        float | None, Option(help="Exit with status 3 below this robust accuracy, or 4 if it is not reliable.")
+    ] = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    output: options.Output = None,
+    batch_size: Annotated[int | None, Option(help="By default, fitted to the model and the device.")] = None,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+) -> None:
+    """Measure a model's robust accuracy."""
+    from seawall.recipes.audit import audit
+    from seawall.recipes.opening import load
+
+    if fail_under is not None and not 0 <= fail_under <= 1:
+        raise InputError(f"--fail-under takes a share between 0 and 1, such as 0.5, not {fail_under:g}.")
+    result = audit(
+        *(options.open_model(model, device, weights, mean, std, size), data, _radii(eps), norm, effort, seed),
+        out=out,
+        n=n,
+        minutes=minutes,
+        surrogates=[load(source, device) for source in surrogate or ()],
+        protocol=protocol,
+        output=output,
+        batch_size=batch_size,
+    )
+    if as_json:
+        print(json.dumps(result.summary(), indent=1))
+    else:
+        _print_result(result, out)
+    if fail_under is not None and (result.robust_accuracy < fail_under or not result.reliable):
+        raise Exit(TOO_LOW if result.robust_accuracy < fail_under else UNRELIABLE)
+
+
+def _radii(texts: list[str]) -> list[str]:
+    if ambiguous := [text for text in texts if re.fullmatch(r"\s*\d+,\d+\s*", text)]:
+        raise InputError(f"--eps {ambiguous[0]} is ambiguous. Write decimals with a point, or repeat --eps.")
+    return [value for text in texts for value in text.split(",")]
+
+
+def _print_result(result: "AuditResult", out: Path) -> None:
+    from seawall.report import wording
+
+    rows = [("clean", wording.percent(result.clean_accuracy), wording.span(result.clean_interval))]
+    for point in result.curve:
+        name = f"robust, {wording.NORMS[result.norm]} {wording.radius(point.eps)}"
+        rows.append((name, wording.percent(point.robust_accuracy), wording.span(point.interval)))
+    print_table((f"{result.images:,} images", "accuracy", "95% interval"), rows)
+    print(f"\nThe figure is {wording.standing(result)}. The audit took {wording.duration(result.seconds)}.")
+    for finding in result.findings:
+        print(f"- {finding}")
+    print(f"Report: {(out / 'report.html').resolve()}")

@@ -1,0 +1,56 @@
+"""Options that several commands share, and their parsing."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from seawall.core.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Model = Annotated[
+    str, Argument(help="A run's folder, file.py:function, torchvision:NAME, timm:NAME, or a torch.export file.")
+]
+Data = Annotated[str, Option(help="fashion-mnist, mnist, cifar10, cifar100, sample, or a path to your own images.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default, a GPU where there is one.")]
+Seed = Annotated[int, Option(help="The seed of every random choice.")]
+Weights = Annotated[Path | None, Option(help="A state dict or a safetensors file for the model.")]
+Mean = Annotated[str | None, Option(help="The mean that the model subtracts, such as 0.485,0.456,0.406.")]
+Std = Annotated[str | None, Option(help="The standard deviation that the model divides by.")]
+Size = Annotated[str | None, Option(help="The size to read images at: 224, 96x128, or 1x28x28 for grey.")]
+Output = Annotated[str | None, Option(help="The scores' position or name, where the model returns several tensors.")]
+
+
+def numbers(name: str, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.strip("()[] ").replace(",", " ").split()]
+    except ValueError:
+        raise InputError(f"--{name} takes numbers separated by commas, not {text!r}.") from None
+
+
+def shape(text: str | None) -> tuple[int, int, int] | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r"([13]x(?=.*x))?[1-9]\d*(x[1-9]\d*)?", text.lower()):
+        raise InputError(
+            f"--size takes SIDE, HEIGHTxWIDTH, or CHANNELSxHEIGHTxWIDTH with 1 or 3 channels, not {text!r}."
+        )
+    sides = [int(side) for side in text.lower().split("x")]
+    return (sides[0] if len(sides) == 3 else 3), sides[-min(2, len(sides))], sides[-1]
+
+
+def settings(pairs: list[str] | None) -> dict[str, str]:
+    if malformed := [pair for pair in pairs or () if "=" not in pair]:
+        raise InputError(f"--set takes key=value, not {malformed[0]!r}.")
+    return {key.strip().replace("-", "_"): value for key, _, value in (pair.partition("=") for pair in pairs or ())}
+
+
+def open_model(
+    source: str, device: str | None, weights: Path | None, mean: str | None, std: str | None, size: str | None
+) -> "nn.Module":
+    from seawall.recipes.opening import load
+
+    return load(source, device, weights=weights, mean=numbers("mean", mean), std=numbers("std", std), size=shape(size))

@@ -1,0 +1,98 @@
+"""Commands that train, or that describe what can be trained."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from seawall.cli import options
+from seawall.cli.printing import deliver, print_table, require_new
+from seawall.core.errors import InputError, look_up
+
+Paper = Annotated[bool, Option("--paper", help="Use the published settings, and not the best that we know.")]
+
+
+def demo(
+    out: Annotated[Path, Option(help="The folder for the runs, the audits and the report.")] = Path("seawall-demo"),
+    device: options.Device = None,
+) -> None:
+    """Train, audit and report on the bundled sample."""
+    from seawall.recipes.demo import demo
+
+    overview = demo(out, device)[0]
+    print()
+    print_table(overview.header[:5], [row[:5] for row in overview.rows], overview.caption)
+    print(f"Report: {(out / 'report.html').resolve()}")
+
+
+def train(
+    recipe: Annotated[str, Argument(help="See `seawall recipes`.")],
+    data: options.Data,
+    out: Annotated[Path, Option(help="The run's folder. Repeat a command to resume it.")],
+    epochs: Annotated[float | None, Option(help="May be a fraction.")] = None,
+    eps: Annotated[str | None, Option(help="The radius of adversarial training, such as 8/255.")] = None,
+    paper: Paper = False,
+    changes: Annotated[list[str] | None, Option("--set", help="key=value. See `seawall recipes RECIPE`.")] = None,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+) -> None:
+    """Train a model."""
+    from seawall.recipes.train import train
+    from seawall.training.runs import read_run
+    from seawall.training.validation import best_check
+
+    settings = options.settings(changes)
+    train(recipe, data, out, epochs=epochs, eps=eps, paper=paper, settings=settings, seed=seed, device=device)
+    run = read_run(out)
+    accuracy = best_check(list(run.history)).clean_accuracy
+    print(f"Trained {recipe} in {run.seconds:.0f} s, to {accuracy:.1%} on the validation images. The run is in {out}")
+
+
+def recipes(
+    name: Annotated[str | None, Argument(help="Show this recipe's settings.")] = None,
+    data: Annotated[str, Option(help="The named data set to show the settings for.")] = "fashion-mnist",
+    paper: Paper = False,
+) -> None:
+    """List the recipes, or one recipe's settings."""
+    from seawall.recipes.catalogue import NAMED_TASKS, RECIPES, describe
+
+    if name is None:
+        print_table(("", ""), [(key, describe(key)) for key in RECIPES])
+        return
+    recipe = look_up("recipe", name, RECIPES)(look_up("data set", data, NAMED_TASKS).published(paper))
+    print(f"{describe(name)}\n")
+    print_table(("", ""), list(recipe.typed_settings().items()))
+
+
+def codes(
+    classes: Annotated[int, Option(help="The number of rows.")] = 10,
+    bits: Annotated[int, Option(help="The number of columns.")] = 16,
+    paper: Annotated[bool, Option("--paper", help="Use the paper's guided random search.")] = False,
+    thresholds: Annotated[str | None, Option(help="That search's row, column and complement distances.")] = None,
+    seconds: Annotated[float, Option(help="That search's time limit.")] = 30,
+    check: Annotated[Path | None, Option(help="Read and measure your own matrix.")] = None,
+    out: Annotated[Path | None, Option(help="Write the matrix to this CSV file.")] = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Design an error-correcting output code, or measure one."""
+    from seawall.defences.code_design import design_code
+    from seawall.defences.code_search import search_code
+    from seawall.defences.codes import Distances, distances, format_code, read_code
+
+    require_new(out)
+    if (wanted := options.numbers("thresholds", thresholds)) and (len(wanted) != 3 or any(n % 1 for n in wanted)):
+        raise InputError(f"--thresholds takes three whole numbers, such as 8,3,3, not {thresholds!r}.")
+    if check:
+        code = read_code(check)
+    elif paper or wanted:
+        code = search_code(classes, bits, Distances(*map(int, wanted)) if wanted else None, seed, seconds)
+    else:
+        code = design_code(classes, bits, seed)
+    deliver(format_code(code), out)
+    reached = distances(code)
+    print(
+        f"{len(code)} classes and {code.shape[1]} bits. Distances: rows {reached.rows}, columns {reached.columns}, "
+        f"complements {reached.complements}. Wrong bits corrected: {reached.correctable}.",
+        file=sys.stdout if out else sys.stderr,
+    )

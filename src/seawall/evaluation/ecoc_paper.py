@@ -1,0 +1,68 @@
+"""The ECOC paper's ten attacks (Tables 2 and 3). Each attacks every image, and each is judged on the deployed model."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar
+
+from torch import Tensor
+
+from seawall.attacks import losses, presets
+from seawall.attacks.engine import Attack, Keep, Rows
+from seawall.attacks.nearest_error import CarliniWagner
+from seawall.core.surface import LINEAR, Surface, own_surface
+from seawall.core.threat import L2, Threat
+from seawall.evaluation.campaign import Campaign
+from seawall.evaluation.effort import Effort
+
+CW = "C&W L2"
+# A name that ends in + attacks the model without its tanh or softmax.
+COLUMNS = (
+    *("FGSM", "PGD", "PGD-es", "PGD-es+", "PGD-cw", "PGD-cw+", "PGD-cw-es", "PGD-cw-es+"),
+    *(CW, f"{CW}+"),
+)
+
+
+def preset(name: str, steps: int = 200) -> Attack:
+    if name == "FGSM":
+        return presets.FGSM
+    loss = losses.confident_margin if "-cw" in name else losses.cross_entropy
+    return presets.pgd(loss, steps, 1 / 3, Keep.LAST_SUCCESS if "-es" in name else Keep.LAST)
+
+
+def paper_threshold(channels: int) -> L2:
+    return L2(1.5 if channels == 1 else 1.0)
+
+
+@dataclass(frozen=True)
+class EcocPaper:
+    name: ClassVar[str] = "ecoc-paper"
+    pgd_steps: int = 200
+    carlini_wagner: CarliniWagner = field(default_factory=CarliniWagner)
+    attacks: tuple[str, ...] = COLUMNS
+
+    def __call__(self, campaign: Campaign, effort: Effort) -> None:
+        subject, threat = campaign.subject, campaign.ledger.threat
+        linear = subject.offered().get(LINEAR)
+        # The paper takes a soft vote's summed probabilities as logits, so a defence's scores are not rescaled.
+        deployed = own_surface(subject.raw if linear else subject.scores)
+        bound = threat if isinstance(threat, L2) else paper_threshold(campaign.ledger.origin.shape[1])
+        plan = {name: linear if name.endswith("+") else deployed for name in self.attacks}
+        cw_steps = self.carlini_wagner.steps * self.carlini_wagner.searches
+        campaign.passes_per_image = sum(2 * (cw_steps if CW in n else self.pgd_steps) for n in plan if plan[n])
+        for name, surface in plan.items():
+            if surface and CW in name:
+                campaign.run_alone(name, partial(self._nearest, campaign, surface, bound), bound)
+            elif surface:
+                campaign.run_alone(name, partial(self._climb, campaign, surface, name), threat)
+        if bound is not threat and any(CW in name for name in plan):
+            campaign.record.find(
+                "c&w",
+                f"C&W ran at the paper's L2 threshold of {bound.eps:g}. Its errors count towards the robust accuracy "
+                "only where they also lie within this audit's Linf bound.",
+            )
+
+    def _climb(self, campaign: Campaign, surface: Surface, name: str, rows: Rows) -> Tensor:
+        return campaign.engine().run(preset(name, self.pgd_steps), surface, rows).point
+
+    def _nearest(self, campaign: Campaign, surface: Surface, bound: Threat, rows: Rows) -> Tensor:
+        return self.carlini_wagner.run(campaign.engine(), surface, rows, bound.eps)

@@ -1,0 +1,1 @@
+"""A user's model behind one plain interface, whatever it returns and whatever state it is in."""

@@ -1,0 +1,27 @@
+"""What seawall knows of a model that it trained or opened. It travels on the module, as `model.about`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class About:
+    source: str = ""  # as a command line would name the model
+    shape: tuple[int, int, int] | None = None  # (channels, height, width)
+    class_names: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()  # a second name for each class, such as its WordNet ID
+    trained_on: str = ""  # the digest of a run's training images
+
+
+def label(model: nn.Module, known: About) -> nn.Module:
+    vars(model)["about"] = known
+    for module in model.modules():
+        module.training = False  # `eval` raises on a module from torch.export
+    return model
+
+
+def about(model: Any) -> About:
+    known = getattr(model, "__dict__", {}).get("about")
+    return known if isinstance(known, About) else About()

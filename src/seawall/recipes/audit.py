@@ -1,0 +1,159 @@
+"""`seawall.audit`: from a model and some images to a figure that can be published."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import cattrs
+import torch
+
+from seawall.core import storage
+from seawall.core.errors import InputError, look_up, require_positive, require_whole
+from seawall.core.progress import progress_bar, tell
+from seawall.core.runtime import Device
+from seawall.core.threat import Eps, Threat, make_threat
+from seawall.data.images import ImageSet
+from seawall.data.sources import Data, load_test, with_classes
+from seawall.evaluation.auditor import Auditor, Brief
+from seawall.evaluation.effort import EFFORTS
+from seawall.evaluation.protocols import PROTOCOLS, Protocol
+from seawall.evaluation.provenance import Provenance, take_provenance, weights_digest
+from seawall.evaluation.result import RECORD, AuditResult, load_audit, write_result
+from seawall.models.about import about
+from seawall.models.outputs import Key
+from seawall.models.subject import Calling, Model, Subject, borrowed
+from seawall.nets.normalise import PerChannel
+
+BEGUN = "begun.json"
+
+
+def audit(
+    model: Model,
+    data: Data,
+    eps: Eps | Iterable[Eps],
+    norm: str = "linf",
+    effort: str = "standard",
+    seed: int = 0,
+    *,
+    out: storage.PathLike | None = None,
+    n: int | None = None,
+    minutes: float | None = None,
+    surrogates: Sequence[Model] = (),
+    protocol: str | Protocol = "seawall",
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
+    output: Key = None,
+    device: Device = None,
+    batch_size: int | None = None,
+    progress: bool = True,
+) -> AuditResult:
+    """Attack a classifier, and count the images that it gets right whatever the attacks do within `eps`.
+
+    `model` maps (batch, channels, height, width) pixels in [0, 1] to class scores. It is left as it was found.
+
+    Args:
+        data: A pair (images, labels), a Dataset, a DataLoader, a path or a data set's name.
+        eps: The radius in pixel units, such as 0.03 or "8/255". Several values give an accuracy curve.
+        out: A folder for the result and its report. The same call again resumes the audit, or loads it.
+        n: Audit a random sample of this many images.
+        minutes: Stop attacking after this long. The result is then labelled as cut short.
+        surrogates: Other models for the same task, whose gradients may guide the attacks.
+        protocol: "seawall", "autoattack" or "ecoc-paper".
+        mean, std: The normalisation that the model and the surrogates expect.
+        output: The position or name of the scores, where the model returns several tensors.
+        device: Run a copy of the model on this device. By default, it runs where it is.
+    """
+    started = time.monotonic()
+    look_up("effort", effort, EFFORTS)
+    require_whole(seed=seed, n=n, batch_size=batch_size)
+    require_positive(n=n, minutes=minutes, batch_size=batch_size)
+    attacks = look_up("protocol", protocol, PROTOCOLS) if isinstance(protocol, str) else protocol
+    brief = Brief(_threats(norm, eps), attacks, effort, int(seed))
+    folder = None if out is None else Path(out).expanduser()
+    if folder and not (folder / RECORD).exists():
+        storage.require_vacant(folder)
+    with torch.inference_mode(False):
+        images = _images_for(model, data).sample(n or 2**62, seed)
+
+    with borrowed(model, images, Calling(mean, std, output, device, batch_size), seed) as subject:
+        images = subject.match_labels(images)
+        companions = subject.companions([surrogates] if callable(surrogates) else surrogates)
+        provenance = take_provenance(subject, images, _settings(brief, minutes, subject, companions))
+        if folder and (finished := _open_folder(folder, provenance)):
+            if progress:
+                tell(f"{folder} already holds this audit.")
+            return finished
+        auditor = Auditor(subject, companions, images, brief)
+        with progress_bar("Auditing", progress) as update:
+            auditor.run(started + 60 * (minutes or math.inf), update, folder and storage.draft_of(folder))
+        result = auditor.result(provenance)
+    if folder:
+        _publish(result, folder)
+    return result
+
+
+def _threats(norm: str, eps: Eps | Iterable[Eps]) -> list[Threat]:
+    several = isinstance(eps, Iterable) and not isinstance(eps, str) and getattr(eps, "ndim", 1) > 0
+    values: list[Eps] = list(eps) if several else [eps]  # type: ignore[arg-type, list-item]
+    if not values:
+        raise InputError("Give at least one eps.")
+    return sorted({make_threat(norm, value) for value in values}, key=lambda threat: -threat.eps)
+
+
+def _images_for(model: Model, data: Data) -> ImageSet:
+    """A model that seawall opened knows its image size and its class names; one that it trained, its images too."""
+    known = about(model)
+    images = load_test(data, known.shape, known.trained_on)
+    if known.trained_on and images.shape != known.shape:
+        raise InputError(f"The model takes images of shape {known.shape}, but these have shape {images.shape}.")
+    return with_classes(images, known.class_names, known.aliases) if known.class_names else images
+
+
+def _settings(brief: Brief, minutes: float | None, subject: Subject, companions: list[Subject]) -> dict[str, Any]:
+    normalise = subject.normalise
+    return {
+        "eps": [threat.eps for threat in brief.threats],
+        "norm": brief.threats[0].norm,
+        "protocol": repr(brief.protocol),
+        "effort": brief.effort,
+        "seed": brief.seed,
+        "minutes": minutes,
+        "surrogates": [weights_digest(companion) for companion in companions],
+        "mean": normalise and normalise.mean.flatten().tolist(),
+        "std": normalise and normalise.std.flatten().tolist(),
+        "output": subject.calling.output,
+        "batch size": subject.calling.batch_size,
+    }
+
+
+def _open_folder(folder: Path, provenance: Provenance) -> AuditResult | None:
+    """The finished audit, if the folder has it. A folder with another audit, finished or not, is refused."""
+    draft, finished = storage.draft_of(folder), None
+    if (folder / RECORD).exists():
+        finished = load_audit(folder)
+        place, stored = folder, finished.provenance
+    elif any(draft.glob("block-*")):
+        place, stored = draft, cattrs.structure(storage.read_record("seawall-audit-begun", draft / BEGUN), Provenance)
+    else:
+        if not (draft / BEGUN).exists():
+            storage.require_vacant(draft)
+        storage.write_atomically(draft / BEGUN, storage.encode("seawall-audit-begun", cattrs.unstructure(provenance)))
+        return None
+    if changes := ", ".join(provenance.differences(stored)):
+        raise InputError(
+            f"{place} holds another audit (it differs in: {changes}). Choose another folder, or remove it."
+        )
+    return finished
+
+
+def _publish(result: AuditResult, folder: Path) -> None:
+    from seawall.report.pages import audit_page  # most audits write no report, and its libraries are slow to import
+
+    draft = storage.draft_of(folder)
+    write_result(result, draft)
+    storage.write_atomically(draft / "report.html", audit_page(result))
+    storage.publish(folder)
+    for scaffold in folder / BEGUN, *folder.glob("block-*"):
+        scaffold.unlink()

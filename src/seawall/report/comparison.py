@@ -1,0 +1,85 @@
+"""Several audits of the same images, side by side."""
+
+from collections.abc import Mapping
+from itertools import combinations
+from pathlib import Path
+
+from scipy.special import bdtr
+from torch import Tensor
+
+from seawall.core import storage
+from seawall.core.errors import InputError
+from seawall.evaluation.result import AuditResult, binomial_interval
+from seawall.report import wording
+from seawall.report.pages import comparison_page
+from seawall.report.tables import Table
+
+LEVEL = 0.05
+
+
+def require_comparable(results: Mapping[str, AuditResult]) -> None:
+    (first_name, first), *others = results.items()
+    for name, result in others:
+        if (result.norm, result.eps) != (first.norm, first.eps):
+            reason = f"their threats differ: {wording.threat(first)} and {wording.threat(result)}"
+        elif result.provenance.data != first.provenance.data:
+            reason = "they audited different images. Give both the same data, image size, --n and --seed"
+        else:
+            continue
+        raise InputError(f"{first_name} and {name} cannot be compared, because {reason}.")
+
+
+def overview(results: Mapping[str, AuditResult]) -> Table:
+    first = next(iter(results.values()))
+    rows = [
+        (
+            *(name, wording.percent(result.clean_accuracy), wording.percent(result.robust_accuracy)),
+            *(wording.span(result.interval), wording.standing(result), _attacks(result)),
+            *(f"{result.provenance.parameters:,}", f"{1000 * result.seconds_per_image:.3g}"),
+        )
+        for name, result in results.items()
+    ]
+    header = "model", "clean", "robust", "95% interval", "figure", "audit", "parameters", "ms an image"
+    return Table(header, rows, f"{wording.threat(first)} on the same {first.images:,} images.")
+
+
+def _attacks(result: AuditResult) -> str:
+    return result.effort if result.protocol == "seawall" else result.protocol
+
+
+def paired_difference(first: Tensor, second: Tensor) -> tuple[float, tuple[float, float], bool]:
+    """The difference in the share of true flags, its 95% interval, and whether it is beyond noise.
+
+    Only images on which the two differ count. The test is McNemar's exact one, and the interval inverts it.
+    """
+    wins, losses = int((first & ~second).sum()), int((~first & second).sum())
+    differing, count = wins + losses, len(first)
+    if not differing:
+        unseen = binomial_interval(0, count)[1]
+        return 0.0, (-unseen, unseen), False
+    low, high = ((2 * share - 1) * differing / count for share in binomial_interval(wins, differing))
+    return (wins - losses) / count, (low, high), bool(2 * bdtr(min(wins, losses), differing, 0.5) < LEVEL)
+
+
+def differences(results: Mapping[str, AuditResult]) -> Table:
+    rows = []
+    ranked = sorted(results.items(), key=lambda item: -item[1].robust_accuracy)
+    for (name, result), (other_name, other) in combinations(ranked, 2):
+        difference, interval, real = paired_difference(result.robust, other.robust)
+        verdict = "beyond noise" if real else "within noise"
+        if not (result.reliable and other.reliable):
+            verdict += ", but a figure is not reliable"
+        elif _attacks(result) != _attacks(other):
+            verdict += ", but the audits differ in strength"
+        rows.append((name, other_name, f"{100 * difference:.1f}", wording.span(interval), verdict))
+    caption = "Differences in robust accuracy, paired image by image. They leave out the luck of training."
+    return Table(("model", "against", "points ahead", "95% interval", "verdict"), rows, caption)
+
+
+def write_comparison(results: Mapping[str, AuditResult], folder: Path, title: str, note: str = "") -> list[Table]:
+    require_comparable(results)
+    tables = {"models": overview(results), "differences": differences(results)}
+    for name, table in tables.items():
+        table.write(folder, name)
+    storage.write_atomically(folder / "report.html", comparison_page(title, results, list(tables.values()), note))
+    return list(tables.values())

@@ -1,0 +1,52 @@
+"""Counterexamples as pictures."""
+
+import io
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from seawall.data.images import as_floats
+from seawall.evaluation.result import AuditResult
+
+SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Example:
+    index: int
+    label: str
+    wrong_label: str
+    image: bytes
+    perturbation: bytes
+    adversarial: bytes
+
+
+def as_png(pixels: Tensor) -> bytes:
+    """(channels, height, width) in [0, 1]."""
+    levels = (pixels * 255).round().clamp(0, 255).byte()
+    file = io.BytesIO()
+    Image.fromarray((levels.permute(1, 2, 0) if len(levels) == 3 else levels[0]).numpy()).save(file, "png")
+    return file.getvalue()
+
+
+def examples(result: AuditResult) -> list[Example]:
+    """The first break of each class, then the second of each, and so on."""
+    broken = result.broken.nonzero()[:, 0]
+    labels = result.labels[broken]
+    turn = torch.zeros_like(labels)
+    for label in labels.unique():
+        turn[labels == label] = torch.arange(int((labels == label).sum()))
+    return [_example(result, index) for index in broken[turn.argsort(stable=True)[:SHOWN]].tolist()]
+
+
+def _example(result: AuditResult, index: int) -> Example:
+    image, adversarial = as_floats(result.original[index]), result.adversarial[index]
+    change, predicted = adversarial - image, int(result.adversarial_predictions[index])
+    return Example(
+        index,
+        result.class_names[int(result.labels[index])],
+        result.class_names[predicted] if predicted >= 0 else "NaN scores",
+        *map(as_png, (image, 0.5 + change / (2 * change.abs().max().clamp_min(1e-12)), adversarial)),
+    )

@@ -1,0 +1,82 @@
+"""Offline HTML pages. They render saved results, and never touch a model."""
+
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from seawall.evaluation.result import AuditResult, CurvePoint
+from seawall.report import gallery, wording
+from seawall.report.tables import Table
+
+MOST_CLASSES_SHOWN = 100
+
+
+@dataclass(frozen=True)
+class ClassRow:
+    name: str
+    images: int
+    clean: float
+    robust: float
+
+
+def audit_page(result: AuditResult) -> str:
+    return _render("audit.html", audit=_view(result))
+
+
+def comparison_page(title: str, results: Mapping[str, AuditResult], tables: list[Table], note: str = "") -> str:
+    views = {name: _view(result) for name, result in results.items()}
+    return _render("comparison.html", title=title, audits=views, tables=tables, note=note)
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("seawall.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    words = wording.percent, wording.span, wording.duration, wording.radius, wording.threat, wording.standing
+    environment.filters.update({word.__name__: word for word in words}, count_of="{:,}".format)
+    environment.filters["inline"] = lambda png: "data:image/png;base64," + base64.b64encode(png).decode()
+    return environment.get_template(template).render(values)
+
+
+def _view(result: AuditResult) -> dict[str, Any]:
+    classes = _class_rows(result)
+    return {
+        "result": result,
+        "classes": classes if len(classes) <= MOST_CLASSES_SHOWN else _weakest(classes),
+        "class_count": len(classes),
+        "examples": gallery.examples(result),
+        "plots": _plots(result) if result.details or len(result.curve) > 1 else {},
+    }
+
+
+def _weakest(classes: list[ClassRow]) -> list[ClassRow]:
+    return sorted(classes, key=lambda row: row.robust)[:MOST_CLASSES_SHOWN]
+
+
+def _class_rows(result: AuditResult) -> list[ClassRow]:
+    groups = result.labels, result.labels[result.clean_predictions == result.labels], result.labels[result.robust]
+    counts = (labels.bincount(minlength=len(result.class_names)).tolist() for labels in groups)
+    rows = zip(result.class_names, *counts, strict=True)
+    return [ClassRow(name, total, clean / total, robust / total) for name, total, clean, robust in rows if total]
+
+
+def _plots(result: AuditResult) -> dict[str, bytes]:
+    from seawall.report import plots  # matplotlib takes a second to import, and many pages have no plot
+
+    figures = {}
+    if len(result.curve) > 1:
+        figures["curve"], (axes,) = plots.canvas()
+        clean = [CurvePoint(0, result.clean_accuracy, result.clean_interval)] * (result.curve[0].eps > 0)
+        plots.draw_curves(axes, {"": clean + result.curve}, f"{wording.NORMS[result.norm]} eps, in pixel units")
+    if ecoc := result.details.get("ecoc"):
+        figures["hamming"], (axes,) = plots.canvas()
+        histograms = {"clean images": ecoc["hamming_clean"], "counterexamples": ecoc["hamming_broken"]}
+        plots.draw_hamming(axes, histograms, ecoc["error_threshold"], ecoc["row_distance"])
+    return {name: plots.as_png(figure) for name, figure in figures.items()}

@@ -1,0 +1,70 @@
+"""Plots, drawn without pyplot so that no window opens and no global state changes."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from seawall.evaluation.result import CurvePoint
+
+COLOURS = "#1d6a96", "#d1651a", "#2e8b57", "#8b4a9e", "#b8323c", "#6b6b6b", "#b39100", "#17a2b8"
+LINES = "-", "--", ":"
+
+
+def canvas(count: int = 1, columns: int = 3) -> tuple[Figure, list[Axes]]:
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    width, height = (6.4, 3.4) if count == 1 else (4.0, 2.8)
+    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+    panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def as_png(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=140)
+    return file.getvalue()
+
+
+def style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "linestyle": LINES[index // len(COLOURS) % len(LINES)]}
+
+
+def legend(axes: Axes, handles: Sequence[Any], names: Sequence[str]) -> None:
+    """Names stay text: matplotlib would read dollar signs as mathematics."""
+    for text in axes.legend(handles, names, frameon=False, fontsize="small").get_texts():
+        text.set_parse_math(False)
+
+
+def draw_curves(axes: Axes, curves: Mapping[str, Sequence[CurvePoint]], unit: str) -> None:
+    handles = []
+    for index, points in enumerate(curves.values()):
+        eps = [point.eps for point in points]
+        handles += axes.plot(eps, [point.robust_accuracy for point in points], marker="o", ms=4, **style(index))
+        low, high = zip(*(point.interval for point in points), strict=True)
+        axes.fill_between(eps, low, high, color=style(index)["color"], alpha=0.12, linewidth=0)
+    axes.set(xlabel=unit, ylabel="accuracy", ylim=(-0.02, 1.02))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if len(curves) > 1:
+        legend(axes, handles, list(curves))
+
+
+def draw_hamming(axes: Axes, histograms: Mapping[str, Sequence[int]], error_threshold: int, row_distance: int) -> None:
+    """The ECOC paper's Figure 2."""
+    handles: list[Any] = []
+    width = 0.85 / len(histograms)
+    for index, counts in enumerate(histograms.values()):
+        places = [bits + (index - (len(histograms) - 1) / 2) * width for bits in range(len(counts))]
+        shares = [count / max(1, sum(counts)) for count in counts]
+        handles.append(axes.bar(places, shares, width, color=style(index)["color"]))
+    for at, line in (error_threshold, "--"), (row_distance, ":"):
+        handles.append(axes.axvline(at, color="black", linestyle=line, linewidth=1))
+    axes.set(xlabel="wrong bits", ylabel="share of images")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    legend(axes, handles, [*histograms, f"error threshold ({error_threshold})", f"row distance ({row_distance})"])

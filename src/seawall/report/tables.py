@@ -1,0 +1,57 @@
+"""One table in several formats. In each of them, a user's text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from seawall.core import storage
+
+LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
+LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"} | {c: f"\\{c}" for c in "&%$#_{}"}
+NUMBER = re.compile(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?")
+
+
+def _for_spreadsheet(cell: str) -> str:
+    is_formula = cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) and not NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def _for_markdown(cell: str) -> str:
+    return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", " ".join(cell.split())).replace("&", "&amp;").replace("<", "&lt;")
+
+
+def _for_latex(cell: str) -> str:
+    return "".join(LATEX.get(character, character) for character in " ".join(cell.split()))
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
+
+    def csv(self) -> str:
+        file = io.StringIO()
+        csv.writer(file, lineterminator="\n").writerows(map(_for_spreadsheet, row) for row in (self.header, *self.rows))
+        return file.getvalue()
+
+    def markdown(self) -> str:
+        lines = [f"| {' | '.join(map(_for_markdown, row))} |" for row in (self.header, *self.rows)]
+        lines.insert(1, "|---" * len(self.header) + "|")
+        return "\n".join([_for_markdown(self.caption), ""] * bool(self.caption) + lines) + "\n"
+
+    def latex(self) -> str:
+        header, *rows = (" & ".join(map(_for_latex, row)) + r" \\" for row in (self.header, *self.rows))
+        lines = [
+            *(r"\begin{table}", r"\centering", rf"\caption{{{_for_latex(self.caption)}}}"),
+            *(rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}", r"\hline", header, r"\hline", *rows),
+            *(r"\hline", r"\end{tabular}", r"\end{table}"),
+        ]
+        return "\n".join(lines) + "\n"
+
+    def write(self, folder: Path, name: str) -> None:
+        for suffix, text in ("md", self.markdown()), ("tex", self.latex()), ("csv", self.csv()):
+            storage.write_atomically(folder / f"{name}.{suffix}", text)

@@ -1,0 +1,86 @@
+"""Linear classifiers, whose worst case inside a threat and the [0, 1] box has a closed form."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+import seawall
+
+EPS = {"linf": 0.012, "l2": 0.08}
+
+
+@dataclass
+class Case:
+    model: nn.Module
+    x: torch.Tensor
+    y: torch.Tensor
+
+    def audit(self, model=None, norm="linf", eps=None, **options):
+        eps = EPS[norm] if eps is None else eps
+        return seawall.audit(model or self.model, (self.x, self.y), eps, norm, progress=False, **options)
+
+    def worst_lead(self, norm="linf", eps=None):
+        """Each image's smallest possible lead over any other class."""
+        eps = EPS[norm] if eps is None else eps
+        weight, bias = self.model[1].weight.detach().double(), self.model[1].bias.detach().double()
+        if len(weight) == 1:
+            weight, bias = torch.cat([0 * weight, weight]), torch.cat([0 * bias, bias])
+        x = self.x.flatten(1).double()[:, None]
+        slope = weight[self.y][:, None] - weight
+        worst = x + best_change(-slope, x, norm, eps)
+        leads = (slope * worst).sum(2) + bias[self.y][:, None] - bias
+        return leads.scatter(1, self.y[:, None], torch.inf).amin(1)
+
+    def robust(self, norm="linf", eps=None):
+        return self.worst_lead(norm, eps) > 0
+
+
+def best_change(slope, x, norm, eps):
+    def change(scale):
+        return (x + scale * slope).clamp(0, 1) - x
+
+    if norm == "linf":
+        return (x + eps * slope.sign()).clamp(0, 1) - x
+    low, high = torch.zeros_like(slope[..., :1]), torch.full_like(slope[..., :1], 1e3)
+    for _ in range(36):
+        middle = (low + high) / 2
+        fits = change(middle).norm(dim=-1, keepdim=True) <= eps
+        low, high = torch.where(fits, middle, low), torch.where(fits, high, middle)
+    return change(low)
+
+
+def linear_case(classes=5, count=100, shape=(1, 8, 8), seed=0):
+    """8-bit images, a tenth of them mislabelled. About half of the others are robust at EPS."""
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randint(-20, 276, (count, *shape), generator=generator).clamp(0, 255) / 255
+    model = nn.Sequential(nn.Flatten(), nn.Linear(x[0].numel(), classes)).eval()
+    with torch.no_grad():
+        model[1].weight.copy_(torch.randn(model[1].weight.shape, generator=generator) * 8 / x[0].numel() ** 0.5)
+        model[1].bias.copy_(-model[1].weight.sum(1) / 2)
+        scores = model(x)
+    y = scores.argmax(1) if classes > 1 else (scores[:, 0] > 0).long()
+    y[::10] = (y[::10] + 1) % max(2, classes)
+    return Case(model, x, y)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, model, before=None, after=None):
+        super().__init__()
+        self.model, self.before, self.after = model, before or nn.Identity(), after or nn.Identity()
+
+    def forward(self, x):
+        return self.after(self.model(self.before(x)))
+
+
+def assert_valid(result, model, x, y):
+    """Every claim of a result holds when it is checked from outside."""
+    change = (result.adversarial.double() - x.double()).flatten(1)
+    assert change.norm(p=torch.inf if result.norm == "linf" else 2, dim=1).max() <= result.eps + 1e-6
+    assert result.adversarial.min() >= 0
+    assert result.adversarial.max() <= 1
+    assert torch.equal(result.adversarial[result.robust], x[result.robust])
+    with torch.no_grad():
+        assert torch.equal(model(result.adversarial).argmax(1) == y, result.robust)
+    assert result.robust_accuracy == int(result.robust.sum()) / len(y)
+    assert result.interval[0] <= result.robust_accuracy <= result.interval[1]
