@@ -33,53 +33,55 @@ class CarliniWagner:
 
     def run(self, engine: Engine, surface: Surface, rows: Rows, enough: float = 0.0) -> Tensor:
         """The nearest error found for each row, or its origin. A row stops at an error within `enough`."""
-        nearest, distance = rows.origin.clone(), rows.origin.new_full((len(rows.origin),), torch.inf)
-        constant = torch.full_like(distance, self.first_constant)
-        low, high = torch.zeros_like(distance), distance.clone()
+        descent = _Descent(engine, surface, rows, self.lr)
+        constant = torch.full_like(descent.distance, self.first_constant)
+        low, high = torch.zeros_like(constant), torch.full_like(constant, torch.inf)
         for _ in range(self.searches):
-            fooled = self._descend(engine, surface, rows, constant, nearest, distance, enough)
+            fooled = torch.zeros_like(constant, dtype=torch.bool)
+            for _ in range(self.steps):
+                live = (descent.distance > enough).nonzero()[:, 0]
+                if not len(live) or engine.interrupt():
+                    return descent.nearest
+                fooled[live] |= descent.step(live, constant[live])
             low, high = torch.where(fooled, low, constant), torch.where(fooled, constant, high)
             constant = torch.where(high.isinf(), 10 * constant, (low + high) / 2)
-        return nearest
+        return descent.nearest
 
-    def _descend(
-        self,
-        engine: Engine,
-        surface: Surface,
-        rows: Rows,
-        constant: Tensor,
-        nearest: Tensor,
-        distance: Tensor,
-        enough: float,
-    ) -> Tensor:
-        """Updates `nearest` and `distance`. Returns which rows were fooled at this constant."""
-        free = ((2 * rows.origin - 1) * SQUEEZE).atanh()
-        momentum, variance, count = torch.zeros_like(free), torch.zeros_like(free), torch.zeros(())
-        fooled = torch.zeros_like(distance, dtype=torch.bool)
-        for _ in range(self.steps):
-            live = (distance > enough).nonzero()[:, 0]
-            if not len(live) or engine.interrupt():
-                break
-            squashed = free[live].tanh()
-            point = (squashed + 1) / 2
-            change = point - rows.origin[live]
-            reading = engine.read(MARGIN, surface, point, rows.labels[live], None, gradient=True)
-            assert reading.gradient is not None
-            wrong, length = reading.gap < -engine.depth, lengths(change)
-            fooled[live] |= wrong
-            closer = wrong & (length < distance[live])
-            nearest[live[closer]], distance[live[closer]] = point[closer], length[closer]
 
-            pull = per_row(constant[live] * ((reading.loss < 0) | ~wrong), point) * reading.gradient
-            gradient = torch.zeros_like(free).index_copy_(0, live, (2 * change - pull) * (1 - squashed.square()) / 2)
-            adam(
-                *([free], [gradient], [momentum], [variance], [], [count]),
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=self.lr,
-                weight_decay=0,
-                eps=1e-8,
-                maximize=False,
-            )
-        return fooled
+class _Descent:
+    """Adam in tanh space. As in CleverHans, each constant carries on from where the one before stopped."""
+
+    def __init__(self, engine: Engine, surface: Surface, rows: Rows, lr: float) -> None:
+        self.engine, self.surface, self.rows, self.lr = engine, surface, rows, lr
+        self.nearest, self.distance = rows.origin.clone(), rows.origin.new_full((len(rows.origin),), torch.inf)
+        self.free = ((2 * rows.origin - 1) * SQUEEZE).atanh()
+        self.momentum, self.variance, self.count = (
+            torch.zeros_like(self.free),
+            torch.zeros_like(self.free),
+            torch.zeros(()),
+        )
+
+    def step(self, live: Tensor, constant: Tensor) -> Tensor:
+        """Returns which of the live rows were misclassified before the step."""
+        squashed = self.free[live].tanh()
+        point = (squashed + 1) / 2
+        change = point - self.rows.origin[live]
+        reading = self.engine.read(MARGIN, self.surface, point, self.rows.labels[live], None, gradient=True)
+        assert reading.gradient is not None
+        wrong, length = reading.gap < -self.engine.depth, lengths(change)
+        closer = wrong & (length < self.distance[live])
+        self.nearest[live[closer]], self.distance[live[closer]] = point[closer], length[closer]
+
+        pull = per_row(constant * ((reading.loss < 0) | ~wrong), point) * reading.gradient
+        gradient = torch.zeros_like(self.free).index_copy_(0, live, (2 * change - pull) * (1 - squashed.square()) / 2)
+        adam(
+            *([self.free], [gradient], [self.momentum], [self.variance], [], [self.count]),
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self.lr,
+            weight_decay=0,
+            eps=1e-8,
+            maximize=False,
+        )
+        return wrong

@@ -18,4 +18,5 @@ def apgd(loss: Loss, steps: int) -> Attack:
 
 
 def square(queries: int) -> Attack:
-    return Attack(losses.margin, Square(), queries)
+    """With AutoAttack's schedule of window sizes."""
+    return Attack(losses.margin, Square(horizon=max(10_000, queries)), queries)

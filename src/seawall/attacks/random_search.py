@@ -97,6 +97,7 @@ class Square:
     """Change a random window of the best point so far. `area` is the first window's share of the image."""
 
     area: float = 0.8
+    horizon: int = 0  # the run length that the windows shrink for; by default, the attack's own
     needs_gradient: bool = False
 
     def start(self, threat: Threat, origin: Tensor, generator: Generator) -> Tensor:
@@ -111,6 +112,6 @@ class Square:
         memory["best_loss"] = torch.maximum(reading.loss, memory["best_loss"])
 
         moves, (height, width) = MOVES[type(state.threat)], state.point.shape[2:]
-        area = self.area / 2 ** bisect_left(HALVINGS, 10_000 * state.step / state.steps)
+        area = self.area / 2 ** bisect_left(HALVINGS, 10_000 * state.step / (self.horizon or state.steps))
         side = max(round((area * height * width) ** 0.5), moves.smallest_side)
         return moves.propose(state, memory["best"], min(side, height), min(side, width))

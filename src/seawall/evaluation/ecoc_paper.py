@@ -1,6 +1,6 @@
 """The ECOC paper's ten attacks (Tables 2 and 3). Each attacks every image, and each is judged on the deployed model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
 
@@ -22,11 +22,13 @@ COLUMNS = (
 )
 
 
-def preset(name: str, steps: int = 200) -> Attack:
+def preset(name: str, steps: int = 200, stop_at_success: bool = True) -> Attack:
+    """Stopping at the first success gives the same accuracy as the paper's last success, but another point."""
     if name == "FGSM":
         return presets.FGSM
     loss = losses.confident_margin if "-cw" in name else losses.cross_entropy
-    return presets.pgd(loss, steps, 1 / 3, Keep.LAST_SUCCESS if "-es" in name else Keep.LAST)
+    attack = presets.pgd(loss, steps, 1 / 3, Keep.LAST_SUCCESS if "-es" in name else Keep.LAST)
+    return replace(attack, stop_at_success=stop_at_success)
 
 
 def paper_threshold(channels: int) -> L2:
