@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 for command in (
     *(training.demo, training.train, auditing.audit, results.predict),
-    *(training.codes, training.recipes),
+    *(training.reproduce, training.codes, training.recipes),
 ):
     app.command()(command)
 

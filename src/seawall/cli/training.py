@@ -10,6 +10,7 @@ from seawall.cli import options
 from seawall.cli.printing import deliver, print_table, require_new
 from seawall.core.errors import InputError, look_up
 
+LONGEST_PRINTED = 30
 Paper = Annotated[bool, Option("--paper", help="Use the published settings, and not the best that we know.")]
 
 
@@ -47,6 +48,30 @@ def train(
     run = read_run(out)
     accuracy = best_check(list(run.history)).clean_accuracy
     print(f"Trained {recipe} in {run.seconds:.0f} s, to {accuracy:.1%} on the validation images. The run is in {out}")
+
+
+def reproduce(
+    experiment: Annotated[str | None, Argument(help="Leave it out to list the experiments.")] = None,
+    out: Annotated[Path, Option(help="Experiments that share this folder share their runs.")] = Path("runs/reproduce"),
+    scale: Annotated[str, Option(help="smoke (a test), small (under an hour on two cores) or paper.")] = "small",
+    data: Annotated[str | None, Option(help="A name or a path, in place of the experiment's own data.")] = None,
+    estimate_only: Annotated[bool, Option("--estimate", help="Print the time estimate, and stop.")] = False,
+    device: options.Device = None,
+) -> None:
+    """Reproduce a table or a figure of the papers. Repeat a command to resume it."""
+    from seawall.experiments.reproduce import EXPERIMENTS, estimate, open_lab, reproduce
+
+    if experiment is None:
+        print_table(("", ""), [(name, entry.title) for name, entry in EXPERIMENTS.items()])
+        return
+    lab = open_lab(experiment, out, scale, data, device)
+    if estimate_only:
+        print(estimate(experiment, lab))
+        return
+    for table in reproduce(experiment, lab):
+        if len(table.rows) <= LONGEST_PRINTED:
+            print_table(table.header, table.rows, table.caption)
+    print(f"Tables and plots: {out.resolve()}")
 
 
 def recipes(

@@ -21,6 +21,7 @@ VERSIONS = {
     "seawall-audit": 1,
     "seawall-audit-begun": 1,
     "seawall-audit-block": 1,
+    "seawall-measurement": 1,
 }
 
 

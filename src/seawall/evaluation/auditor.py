@@ -132,7 +132,7 @@ class Auditor:
                 deadline=now + (deadline - now) / (jobs - job),
                 update=lambda done, status, job=job: update((job + done) / jobs, status),  # type: ignore[misc]
             )
-            if ledger.open.any():
+            if ledger.open.any() or not index:
                 brief.protocol(campaign, EFFORTS[brief.effort])
                 self._close(campaign)
             verdicts.enter(ledger)
@@ -181,7 +181,7 @@ class Auditor:
             seconds=self.account.seconds,
             seconds_per_image=self.account.clean_seconds / count,
             curve=curve,
-            stages=[stage for stage in record.stages.values() if stage.passes],
+            stages=[stage for stage in record.stages.values() if stage.passes or stage.withstood is not None],
             class_names=[*names, *map(str, range(len(names), classes))],
             details=details,
             provenance=provenance,

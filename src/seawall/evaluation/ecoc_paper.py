@@ -42,6 +42,11 @@ class EcocPaper:
     carlini_wagner: CarliniWagner = field(default_factory=CarliniWagner)
     attacks: tuple[str, ...] = COLUMNS
 
+    def most_passes(self) -> int:
+        """For one image."""
+        cw_steps = self.carlini_wagner.steps * self.carlini_wagner.searches
+        return sum(2 * (cw_steps if CW in name else preset(name, self.pgd_steps).steps) for name in self.attacks)
+
     def __call__(self, campaign: Campaign, effort: Effort) -> None:
         subject, threat = campaign.subject, campaign.ledger.threat
         linear = subject.offered().get(LINEAR)
@@ -49,8 +54,7 @@ class EcocPaper:
         deployed = own_surface(subject.raw if linear else subject.scores)
         bound = threat if isinstance(threat, L2) else paper_threshold(campaign.ledger.origin.shape[1])
         plan = {name: linear if name.endswith("+") else deployed for name in self.attacks}
-        cw_steps = self.carlini_wagner.steps * self.carlini_wagner.searches
-        campaign.passes_per_image = sum(2 * (cw_steps if CW in n else self.pgd_steps) for n in plan if plan[n])
+        campaign.passes_per_image = replace(self, attacks=tuple(name for name in plan if plan[name])).most_passes()
         for name, surface in plan.items():
             if surface and CW in name:
                 campaign.run_alone(name, partial(self._nearest, campaign, surface, bound), bound)

@@ -68,6 +68,10 @@ class Summary:
     details: dict[str, Any]  # what a defence says of itself
     provenance: Provenance
 
+    def alone(self) -> dict[str, float]:
+        """The accuracy under each attack that took on every image."""
+        return {stage.name: stage.withstood / self.images for stage in self.stages if stage.withstood is not None}
+
     def summary(self) -> dict[str, Any]:
         """These fields as plain JSON values."""
         plain: dict[str, Any] = cattrs.unstructure(self, Summary)

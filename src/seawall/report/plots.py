@@ -14,11 +14,12 @@ COLOURS = "#1d6a96", "#d1651a", "#2e8b57", "#8b4a9e", "#b8323c", "#6b6b6b", "#b3
 LINES = "-", "--", ":"
 
 
-def canvas(count: int = 1, columns: int = 3) -> tuple[Figure, list[Axes]]:
+def canvas(count: int = 1, columns: int = 3, note: str = "") -> tuple[Figure, list[Axes]]:
     columns = min(count, columns)
     rows = -(-count // columns)
     width, height = (6.4, 3.4) if count == 1 else (4.0, 2.8)
     figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+    figure.suptitle(note, x=0.99, ha="right", color="#56656f", fontsize="small", parse_math=False)
     panels = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
@@ -35,9 +36,9 @@ def style(index: int) -> dict[str, Any]:
     return {"color": COLOURS[index % len(COLOURS)], "linestyle": LINES[index // len(COLOURS) % len(LINES)]}
 
 
-def legend(axes: Axes, handles: Sequence[Any], names: Sequence[str]) -> None:
+def legend(axes: Axes, handles: Sequence[Any], names: Sequence[str], **layout: Any) -> None:
     """Names stay text: matplotlib would read dollar signs as mathematics."""
-    for text in axes.legend(handles, names, frameon=False, fontsize="small").get_texts():
+    for text in axes.legend(handles, names, frameon=False, fontsize="small", **layout).get_texts():
         text.set_parse_math(False)
 
 
@@ -54,14 +55,29 @@ def draw_curves(axes: Axes, curves: Mapping[str, Sequence[CurvePoint]], unit: st
         legend(axes, handles, list(curves))
 
 
+def draw_bars(axes: Axes, accuracies: Mapping[str, Sequence[float]], series: Sequence[str]) -> None:
+    """One group of bars for each model."""
+    handles = [
+        _bars(axes, shares, index, len(series)) for index, shares in enumerate(zip(*accuracies.values(), strict=True))
+    ]
+    axes.set_xticks(range(len(accuracies)), list(accuracies), rotation=20, ha="right", fontsize="small")
+    axes.set(ylabel="accuracy", ylim=(0, 1.2), yticks=[0, 0.25, 0.5, 0.75, 1])
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    legend(axes, handles, series, ncols=len(series), loc="upper center")
+
+
+def _bars(axes: Axes, heights: Sequence[float], index: int, series: int) -> Any:
+    width = 0.85 / series
+    places = [place + (index - (series - 1) / 2) * width for place in range(len(heights))]
+    return axes.bar(places, heights, width, color=style(index)["color"])
+
+
 def draw_hamming(axes: Axes, histograms: Mapping[str, Sequence[int]], error_threshold: int, row_distance: int) -> None:
     """The ECOC paper's Figure 2."""
-    handles: list[Any] = []
-    width = 0.85 / len(histograms)
-    for index, counts in enumerate(histograms.values()):
-        places = [bits + (index - (len(histograms) - 1) / 2) * width for bits in range(len(counts))]
-        shares = [count / max(1, sum(counts)) for count in counts]
-        handles.append(axes.bar(places, shares, width, color=style(index)["color"]))
+    handles = [
+        _bars(axes, [count / max(1, sum(counts)) for count in counts], index, len(histograms))
+        for index, counts in enumerate(histograms.values())
+    ]
     for at, line in (error_threshold, "--"), (row_distance, ":"):
         handles.append(axes.axvline(at, color="black", linestyle=line, linewidth=1))
     axes.set(xlabel="wrong bits", ylabel="share of images")

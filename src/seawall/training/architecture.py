@@ -1,6 +1,7 @@
 """A model's description, and the model that it describes."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from seawall.core.errors import InputError, require_positive, unknown
 from seawall.defences.code_design import design_code
 from seawall.defences.code_search import search_code
-from seawall.defences.codes import check_size, read_code
+from seawall.defences.codes import read_code
 from seawall.defences.ecoc import ECOC
 from seawall.defences.voting import SoftVoting
 from seawall.nets.catalogue import initialise, make_network
@@ -45,12 +46,16 @@ class Inputs:
     std: tuple[float, ...]
 
 
+@lru_cache(maxsize=16)
+def _found_code(way: str, classes: int, bits: int, seed: int) -> Tensor:
+    return (design_code if way == "designed" else search_code)(classes, bits, seed=seed)
+
+
 def choose_code(architecture: Architecture, classes: int, seed: int) -> Tensor | None:
     if architecture.kind != "ecoc":
         return None
     if architecture.code in ("designed", "random"):
-        check_size(classes, architecture.bits)
-        return (design_code if architecture.code == "designed" else search_code)(classes, architecture.bits, seed=seed)
+        return _found_code(architecture.code, classes, architecture.bits, seed).clone()
     code = read_code(Path(architecture.code).expanduser())
     if len(code) != classes:
         raise InputError(f"The code in {architecture.code} has {len(code)} rows, but the data has {classes} classes.")

@@ -88,7 +88,7 @@ class Trainer:
         """One step of every learner. Returns their mean loss."""
         position = self.position
         with seeded(self.seed, position.step), torch.enable_grad():
-            position.last_losses = list(mapper(partial(self._teach, position.step), range(len(self.learners))))
+            position.last_losses = list(mapper(partial(self.teach, position.step), range(len(self.learners))))
         position.step += 1
         if not math.isfinite(loss := sum(position.last_losses) / len(self.learners)):
             raise TrainingError(f"The loss became {loss} at step {position.step}. Lower the learning rate.")
@@ -111,7 +111,8 @@ class Trainer:
         strength = min(1.0, (step + 1) / max(1.0, phase.eps_warmup * self.steps))
         return Batch(pixels, labels.to(self.device), generator, strength, self.position.last_losses[learner])
 
-    def _teach(self, step: int, learner: int) -> float:
+    def teach(self, step: int, learner: int) -> float:
+        """One step of one learner."""
         total = 0.0
         for loss in self.phase.objective.losses(self.learners[learner], self._batch(learner, step)):
             torch.autograd.backward(loss)

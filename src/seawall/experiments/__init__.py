@@ -1,0 +1,1 @@
+"""The papers' tables and figures, as `seawall reproduce` runs them."""

@@ -1,0 +1,98 @@
+"""Tables 2, 3 and 4 of the ECOC paper."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from seawall.evaluation.ecoc_paper import COLUMNS, CW, paper_threshold
+from seawall.evaluation.result import AuditResult
+from seawall.experiments import ecoc_setup as setup
+from seawall.experiments.ecoc_published import TABLE_2, TABLE_3, TABLE_4, Row
+from seawall.experiments.experiment import Experiment, Outputs, audited, claims, points
+from seawall.experiments.lab import Lab, Trainee
+from seawall.report import plots, wording
+from seawall.report.tables import Table
+
+SHARED, VOTING = "Independent members beat shared ones", "ECOC beats soft voting"
+INDIVIDUAL, PLAIN = "IndAdvT beats RegAdvT", "ECOC beats PGD training in equal time"
+CLAIMS = [
+    *((SHARED, f"ECOC({bits},1)", f"ECOC({bits},{heads})") for bits in (16, 32, 64) for heads in (2, 4)),
+    *((VOTING, "ECOC(16,1)", f"ENSEMBLE{members}") for members in (6, 16)),
+    ("ECOC beats a single network", "ECOC(16,1)", "SIMPLE"),
+    *((INDIVIDUAL, f"IndAdvT {steps}", f"RegAdvT {steps}") for steps in (2, 5)),
+    *((PLAIN, rival, setup.BASELINE) for rival in ("ECOC(16,1)", "IndAdvT 2")),
+]
+
+
+@dataclass(frozen=True)
+class PaperTable:
+    published: Mapping[str, Row]
+    published_on: str
+    reduced: Mapping[str, Sequence[str]]  # the models of the scales that leave some out
+    rival: str  # the model whose training time the baseline gets
+    attacks: tuple[str, ...] = COLUMNS
+    image_factor: int = 1  # at the small scale; fewer attacks leave time for more images
+
+    def trainees(self, lab: Lab) -> list[Trainee]:
+        make = setup.adversarial_model if self.published is TABLE_4 else setup.model
+        return [make(lab, name) for name in self.reduced.get(lab.scale, self.published)]
+
+    def images(self, lab: Lab) -> int:
+        return min(len(lab.test), setup.SIZES[lab.scale].images * (self.image_factor if lab.scale == "small" else 1))
+
+    def passes(self, lab: Lab) -> int:
+        return self.images(lab) * (replace(setup.SIZES[lab.scale].attacks, attacks=self.attacks).most_passes() + 300)
+
+    def run(self, lab: Lab) -> Outputs:
+        trainees = {trainee.name: trainee for trainee in self.trainees(lab)}
+        trainees[setup.BASELINE] = setup.baseline(lab, trainees[self.rival])
+        rows, audits, bars = [], {}, {}
+        for name, trainee in trainees.items():
+            attacked, ours = self._measure(lab, trainee)
+            audits[name] = ours[0]
+            shares = lab.clean_accuracy(trainee), *map(attacked.get, self.attacks)
+            rows.append(
+                (name, "ours", *map(points, shares), *map(audited, ours), wording.duration(lab.seconds(trainee)))
+            )
+            if published := self.published.get(name):
+                cells = ("" if value is None else f"{value:.1f}" for value in published)
+                rows.append((name, "paper", *cells, *[""] * (len(ours) + 1)))
+            strongest = min(share for attack, share in attacked.items() if CW not in attack)
+            bars[name] = shares[0] or 0, strongest, ours[0].robust_accuracy
+
+        caption = setup.label(lab, trainees[self.rival], self.images(lab), len(trainees) <= len(self.published))
+        norms = ["audit, Linf"] + ["audit, L2"] * (CW in self.attacks)
+        if CW in self.attacks:
+            caption += f" The L2 bound is {paper_threshold(lab.test.shape[0]).eps:g}."
+        caption += f" Clean accuracy is on the whole test set. The paper's rows are on {self.published_on}."
+        figure, (axes,) = plots.canvas(note=f"{lab.data_name}, {lab.scale} scale")
+        plots.draw_bars(axes, bars, ("clean", "the paper's best Linf attack", "our audit"))
+        table = Table(("model", "from", "clean", *self.attacks, *norms, "training"), rows, caption)
+        return Outputs({"": table, "claims": claims(CLAIMS, audits)}, {"": figure})
+
+    def _measure(self, lab: Lab, trainee: Trainee) -> tuple[dict[str, float], list[AuditResult]]:
+        size, count, eps = setup.SIZES[lab.scale], self.images(lab), setup.eps(lab)
+        paper = lab.audit(
+            trainee, "the paper's attacks", eps, "linf", n=count, protocol=replace(size.attacks, attacks=self.attacks)
+        )
+        threats = {"linf": eps} | ({"l2": paper_threshold(lab.test.shape[0]).eps} if CW in self.attacks else {})
+        ours = [lab.audit(trainee, norm, bound, norm, n=count, effort=size.effort) for norm, bound in threats.items()]
+        return paper.alone(), ours
+
+    def experiment(self, title: str, small: str, paper: str) -> Experiment:
+        return Experiment(title, {"small": small, "paper": paper}, self.trainees, self.passes, self.run)
+
+
+PAIR = "SIMPLE", "ECOC(16,1)"
+FIVE = "SIMPLE", "ENSEMBLE6", "ECOC(16,4)", "ECOC(16,2)", "ECOC(16,1)"
+ADVERSARIAL = {"small": ("IndAdvT 2", "IndAdvT 5", "RegAdvT 2", "RegAdvT 5"), "smoke": ("IndAdvT 2", "RegAdvT 2")}
+EXPERIMENTS = {
+    "ecoc-table2": PaperTable(TABLE_2, "CIFAR-10", {"small": PAIR, "smoke": PAIR}, "ECOC(16,1)").experiment(
+        "Ten attacks on single networks, voting ensembles and ECOC, on CIFAR-10.", "cifar10", "cifar10"
+    ),
+    "ecoc-table3": PaperTable(TABLE_3, "Fashion-MNIST", {"small": FIVE, "smoke": FIVE}, "ECOC(16,1)").experiment(
+        "The same on Fashion-MNIST.", "fashion-mnist", "fashion-mnist"
+    ),
+    "ecoc-table4": PaperTable(TABLE_4, "CIFAR-10", ADVERSARIAL, "IndAdvT 2", ("PGD-es", "PGD-cw-es"), 3).experiment(
+        "IndAdvT against RegAdvT.", "fashion-mnist", "cifar10"
+    ),
+}

@@ -1,0 +1,49 @@
+"""What an experiment is, and what it leaves behind."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from matplotlib.figure import Figure
+
+from seawall.evaluation.result import AuditResult
+from seawall.experiments.lab import Lab, Trainee
+from seawall.report import wording
+from seawall.report.comparison import paired_difference
+from seawall.report.tables import Table
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Keyed by what follows the experiment's name in a file's name. The main table and plot have an empty key."""
+
+    tables: dict[str, Table]
+    plots: dict[str, Figure] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    title: str
+    data: Mapping[str, str]  # for the small and the paper scale; the smoke scale runs on the bundled sample
+    trainees: Callable[[Lab], Sequence[Trainee]]
+    passes: Callable[[Lab], int]  # about how many its attacks take for each model, for the time estimate
+    run: Callable[[Lab], Outputs]
+
+
+def points(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:.1f}"
+
+
+def audited(result: AuditResult) -> str:
+    return points(result.robust_accuracy) + ("" if result.reliable else " (not reliable)")
+
+
+def claims(statements: Sequence[tuple[str, str, str]], audits: Mapping[str, AuditResult]) -> Table:
+    """Each statement is a claim, the model that it puts ahead, and the model that it puts behind."""
+    rows = []
+    for claim, ahead, behind in statements:
+        if ahead in audits and behind in audits:
+            difference, interval, real = paired_difference(audits[ahead].robust, audits[behind].robust)
+            verdict = "within noise" if not real else "holds" if difference > 0 else "does not hold"
+            rows.append((claim, ahead, behind, points(difference), wording.span(interval), verdict))
+    caption = f"Robust accuracy by our audit at {wording.threat(next(iter(audits.values())))}, paired image by image."
+    return Table(("claim", "model", "against", "points ahead", "95% interval", "verdict"), rows, caption)

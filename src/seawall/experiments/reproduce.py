@@ -1,0 +1,51 @@
+"""Run an experiment by name, and write its tables and plots."""
+
+from pathlib import Path
+
+from seawall.core import storage
+from seawall.core.errors import look_up
+from seawall.core.progress import tell
+from seawall.core.runtime import Device, choose_device
+from seawall.experiments import ecoc_figures, ecoc_tables
+from seawall.experiments.experiment import Experiment
+from seawall.experiments.lab import SCALES, Lab, slug
+from seawall.report import plots, wording
+from seawall.report.tables import Table
+
+EXPERIMENTS: dict[str, Experiment] = {**ecoc_tables.EXPERIMENTS, **ecoc_figures.EXPERIMENTS}
+
+
+def open_lab(name: str, out: Path, scale: str, data: str | None, device: Device) -> Lab:
+    experiment = look_up("experiment", name, EXPERIMENTS)
+    look_up("scale", scale, dict.fromkeys(SCALES))
+    if not (out / "runs").is_dir():
+        storage.require_vacant(out)
+    return Lab(out, scale, data or experiment.data.get(scale, "sample"), choose_device(device))
+
+
+def estimate(name: str, lab: Lab) -> str:
+    """From a trial step of each model that has yet to be trained."""
+    experiment, training, attacking = EXPERIMENTS[name], 0.0, 0.0
+    waiting = [trainee for trainee in experiment.trainees(lab) if not lab.folder(trainee).exists()]
+    for trainee in waiting:
+        step, steps = lab.time_step(trainee)
+        recipe = lab.plan(trainee).recipe
+        # A training step costs about as much as three passes of an attack, beside those of its own attack.
+        passes = recipe.schedule.batch_size * (3 + 2 * recipe.method.attack_steps * bool(recipe.method.eps))
+        training, attacking = training + step * steps, attacking + experiment.passes(lab) * step / passes
+    return (
+        f"Estimate on {lab.device}, for the {len(waiting)} models that have yet to be trained: "
+        f"{wording.duration(training)} to train them, and up to {wording.duration(attacking)} to attack them."
+    )
+
+
+def reproduce(name: str, lab: Lab) -> list[Table]:
+    if lab.scale != "smoke":
+        tell(estimate(name, lab))
+    outputs = EXPERIMENTS[name].run(lab)
+    stem = slug(f"{name} {lab.scale} {lab.data_name}")
+    for key, table in outputs.tables.items():
+        table.write(lab.out, slug(f"{stem} {key}"))
+    for key, figure in outputs.plots.items():
+        storage.write_atomically(lab.out / f"{slug(f'{stem} {key}')}.png", plots.as_png(figure))
+    return list(outputs.tables.values())
