@@ -25,6 +25,7 @@ class Effort:
     rounds: tuple[Round, ...]
     restarts: tuple[Round, ...]  # repeated for as long as they break images
     most_repeats: int
+    rough: Round  # for a model on which the rounds broke many images that the survey had left
     queries: int  # of the black-box search on each near miss
     queried: float  # the share of the standing images that count as near misses
     guides: int
@@ -32,18 +33,20 @@ class Effort:
 
 
 AIM, PURSUE, RESTART, REFINE = "rank targets", "pursue targets", "restarts", "refine near misses"
+ROUGH = "pursue more targets"
 
 EFFORTS = {
     "quick": Effort(
         survey_steps=4,
-        targets=3,
+        targets=4,
         rounds=(
-            Round(AIM, 1, pairs=2, within=1.0, blur=0.5),
-            Round(PURSUE, 10, pairs=0.35, within=0.6, widening=2),
+            Round(AIM, 1, pairs=3, within=1.0, blur=0.5),
+            Round(PURSUE, 10, pairs=0.5, within=0.6, widening=2),
             Round(REFINE, 10, pairs=0.08, within=0.1, size=0.5, blur=0.3, widening=2),
         ),
         restarts=(),
         most_repeats=0,
+        rough=Round(ROUGH, 12, pairs=2, within=1.0, blur=2.0),
         queries=0,
         queried=0.0,
         guides=2,
@@ -63,6 +66,7 @@ EFFORTS = {
             Round(REFINE, 30, pairs=0.08, within=0.06, size=0.5, blur=0.2, guide=2, widening=2),
         ),
         most_repeats=3,
+        rough=Round(ROUGH, 20, pairs=3, within=1.0, blur=2.0),
         queries=60,
         queried=0.06,
         guides=3,
@@ -83,6 +87,7 @@ EFFORTS = {
             Round(REFINE, 100, pairs=0.1, within=0.1, size=0.5, blur=0.2, guide=1, widening=2),
         ),
         most_repeats=4,
+        rough=Round(ROUGH, 50, pairs=5, within=1.0, blur=2.0),
         queries=600,
         queried=0.1,
         guides=4,

@@ -1,6 +1,7 @@
 """The audit's own protocol: spend the budget where it can still change the answer."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -13,12 +14,14 @@ from seawall.attacks.steps import Cosine, EightBit
 from seawall.core.surface import lead, own_surface
 from seawall.evaluation.campaign import Campaign, Guide
 from seawall.evaluation.diagnosis import OWN, Diagnosis, diagnose, own_guide, stand_in_guide
-from seawall.evaluation.effort import Effort, Round
+from seawall.evaluation.effort import ROUGH, Effort, Round
 from seawall.evaluation.pairs import Pairs, way_left
 
 SURVEY, PROBES, BLACK_BOX = "untargeted margin", "probes", "black-box search"
 SURVEY_BLUR = 1.5
 TRIAL_IMAGES = 16
+# A model is rough if the targeted attacks break this share of what the survey left.
+ROUGH_SHARE = 0.05
 CONTROL_IMAGES, CONTROL_QUERIES = 4, 20
 # Black-box queries on every standing image, once the gradients are known to fail.
 ESCALATED_QUERIES = 20
@@ -164,14 +167,27 @@ class Search:
             return
         with self.campaign.stage(self.effort.rounds[0].name):
             pairs = Pairs(self.campaign, self.effort.targets)
-        for repeat, rounds in enumerate([self.effort.rounds, *[self.effort.restarts] * self.effort.most_repeats]):
-            standing = int(self.ledger.standing.sum())
-            for round_ in rounds:
-                if self._unfinished():
-                    with self.campaign.stage(round_.name):
-                        pairs.attack(round_, self.guides[(round_.guide + max(0, repeat - 1)) % len(self.guides)])
-            if repeat and int(self.ledger.standing.sum()) == standing:
+        standing = int(self.ledger.standing.sum())
+        broke = self._play(pairs, self.effort.rounds)
+        # Where the last attacks broke many, the ranking of the rest says little: attack widely until that stops paying.
+        while broke >= max(2, ROUGH_SHARE * standing):
+            rough, standing = self.effort.rough, standing - broke
+            broke = self._play(pairs, [replace(rough, pairs=rough.pairs * min(1, 4 * broke / (standing + broke)))])
+        for repeat in range(self.effort.most_repeats):
+            if not self._play(pairs, self.effort.restarts, repeat):
                 break
+
+    def _play(self, pairs: Pairs, rounds: Sequence[Round], turn: int = 0) -> int:
+        """Returns how many images the rounds broke. Each turn moves on to the next guide."""
+        standing = int(self.ledger.standing.sum())
+        for round_ in rounds:
+            guides = self.guides
+            if round_.name == ROUGH:
+                guides = [guide for guide in guides if guide.blurred] or guides
+            if self._unfinished():
+                with self.campaign.stage(round_.name):
+                    pairs.attack(round_, guides[(round_.guide + turn) % len(guides)])
+        return standing - int(self.ledger.standing.sum())
 
     def _search_black_box(self, misled: bool) -> None:
         """Square, from the nearest misses. It goes on, with twice the images and queries, while it breaks any."""

@@ -2,6 +2,9 @@
 
 from torch import Tensor, nn
 
+# Larger feature maps are pooled, or the first linear layer would dwarf the rest.
+MOST_CELLS_ACROSS = 6
+
 
 def _scaled(width: float, *counts: int) -> list[int]:
     return [max(4, round(count * width)) for count in counts]
@@ -14,10 +17,12 @@ def _cells(shape: tuple[int, int, int], stride: int) -> int:
 def cnn(shape: tuple[int, int, int], outputs: int, width: float = 1.0) -> nn.Module:
     """Three convolutions and two linear layers. Smooth activations suit adversarial training."""
     a, b, hidden = _scaled(width, 32, 64, 256)
+    pool = -(-max(shape[1:]) // (8 * MOST_CELLS_ACROSS))
+    pooling = [nn.AvgPool2d(pool, ceil_mode=True)] if pool > 1 else []
     return nn.Sequential(
         *(nn.Conv2d(shape[0], a, 5, 2, 2), nn.SiLU(), nn.Conv2d(a, b, 3, 2, 1), nn.SiLU()),
-        *(nn.Conv2d(b, b, 3, 2, 1), nn.SiLU(), nn.Flatten()),
-        *(nn.Linear(b * _cells(shape, 8), hidden), nn.SiLU(), nn.Linear(hidden, outputs)),
+        *(nn.Conv2d(b, b, 3, 2, 1), nn.SiLU(), *pooling, nn.Flatten()),
+        *(nn.Linear(b * _cells(shape, 8 * pool), hidden), nn.SiLU(), nn.Linear(hidden, outputs)),
     )
 
 

@@ -13,6 +13,8 @@ CONSTANT = (0.0, 1.0), (1.0, 1.0)
 DROP_AT_END = (0.0, 1.0), (0.9, 1.0), (0.9, 0.1), (1.0, 0.1)
 # The ECOC paper's Linf bounds, and the usual one for MNIST.
 USUAL_EPS = {"fashion-mnist": 0.06, "sample": 0.06, "mnist": 0.3, "cifar10": 0.031, "cifar100": 0.031}
+# From here on, training attacks need more, smaller steps, or the model learns to fool them.
+WIDE_EPS = 0.2
 
 
 @dataclass(frozen=True)
@@ -72,35 +74,40 @@ def ensemble(task: Task) -> Recipe:
     return replace(recipe, architecture=replace(recipe.architecture, kind="voting", members=6))
 
 
-def _ecoc(task: Task, method: Method, schedule: Schedule, width: float = 1.0) -> Recipe:
+def _ecoc(task: Task, method: Method, schedule: Schedule, network: str = "cnn", noise: float = 0.0) -> Recipe:
     bits = 16 if task.classes <= 16 else 32 if task.classes <= 128 else 64
-    architecture = Architecture("ecoc", width=width, bits=bits)
     if task.paper:
-        architecture = Architecture("ecoc", bits=bits, code="random", standardise=False)
         schedule = _published(1000, 1e-4, DROP_AT_END) if task.colour else _published(60, 1e-5)
-    return Recipe(architecture, method, schedule, task.augmentation())
+        architecture = Architecture("ecoc", bits=bits, code="random", standardise=False)
+        return Recipe(architecture, method, schedule, task.augmentation())
+    architecture = Architecture("ecoc", network, width=0.5 if network == "cnn" else 1.0, bits=bits)
+    return Recipe(architecture, method, schedule, replace(task.augmentation(), noise=noise))
 
 
 def ecoc(task: Task) -> Recipe:
     """ECOC(16,1), with no adversarial examples."""
-    return _ecoc(task, Method("hinge"), Schedule(task.epochs(2), 64, 3e-3, muon_lr=0.02, weight_decay=0.02))
+    schedule = Schedule(task.epochs(10), 128, 3e-3, muon_lr=0.02, weight_decay=0.02)
+    return _ecoc(task, Method("hinge"), schedule, noise=0.1 if task.colour else 0.25)
 
 
 def ecoc_quick(task: Task) -> Recipe:
     """The paper's full-width ECOC(16,1), at its accuracy in the least time."""
-    return _ecoc(task, Method("hinge"), Schedule(task.epochs(0.16), 48, 3e-3, muon_lr=0.02, momentum=0.75, checks=1))
+    schedule = Schedule(task.epochs(0.17), 48, 3e-3, muon_lr=0.02, momentum=0.75, checks=1)
+    return _ecoc(task, Method("hinge"), schedule, "table5")
 
 
-def _ecoc_adversarial(task: Task, objective: str) -> Recipe:
-    method = Method(objective, task.bound(), attack_steps=1, step_size=1.25)
+def _ecoc_adversarial(task: Task, objective: str, clean_weight: float = 0.0) -> Recipe:
+    method = Method(objective, task.bound(), attack_steps=1, step_size=1.25, clean_weight=clean_weight)
     if task.paper:
         method = Method(objective, task.bound(), attack_steps=2, step_size=1 / 3, eps_warmup=0, linear_attack=False)
-    return _ecoc(task, method, Schedule(task.epochs(2), 64, 3e-3, muon_lr=0.02, weight_decay=0.02))
+    elif task.bound() >= WIDE_EPS:
+        method = replace(method, attack_steps=5, step_size=0.36)
+    return _ecoc(task, method, Schedule(task.epochs(6), 128, 3e-3, muon_lr=0.02, weight_decay=0.02, checks=6))
 
 
 def ecoc_indadvt(task: Task) -> Recipe:
     """ECOC(16,1), each member trained on perturbations made against it alone."""
-    return _ecoc_adversarial(task, "indadvt")
+    return _ecoc_adversarial(task, "indadvt", clean_weight=0.3)
 
 
 def ecoc_regadvt(task: Task) -> Recipe:
@@ -111,8 +118,7 @@ def ecoc_regadvt(task: Task) -> Recipe:
 def _adversarial(task: Task, objective: str) -> Recipe:
     if task.paper:
         raise InputError("This recipe is a baseline that the ECOC paper lacks, so it has no --paper settings.")
-    # Wide bounds need more, smaller steps, or the model learns to fool them.
-    steps = 7 if task.bound() >= 0.2 else 3
+    steps = 7 if task.bound() >= WIDE_EPS else 3
     method = Method(objective, task.bound(), attack_steps=steps, step_size=1.8 / steps)
     schedule = Schedule(task.epochs(8), 128, 3e-3, muon_lr=0.02, weight_decay=0.05, checks=8)
     return Recipe(Architecture("single", "resnet" if task.colour else "cnn"), method, schedule, task.augmentation())
