@@ -81,7 +81,7 @@ MISTAKES = {
     "n must be a positive": lambda x, y: {"n": 0},
     "n must be a whole": lambda x, y: {"n": 2.5},
     "mean and std together": lambda x, y: {"mean": 0.5},
-    "one for each of the 1 channels": lambda x, y: {"mean": [0.5] * 3, "std": [0.2] * 3},
+    "one for each of the 1 channels": lambda x, y: {"mean": [0.5] * 2, "std": [0.2] * 2},
     "Device 'abacus'": lambda x, y: {"device": "abacus"},
 }
 

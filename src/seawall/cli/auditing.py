@@ -37,6 +37,7 @@ def audit(
     std: options.Std = None,
     size: options.Size = None,
     output: options.Output = None,
+    backbone: options.Code = None,
     batch_size: Annotated[int | None, Option(help="By default, fitted to the model and the device.")] = None,
     seed: options.Seed = 0,
     device: options.Device = None,
@@ -48,7 +49,7 @@ def audit(
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise InputError(f"--fail-under takes a share between 0 and 1, such as 0.5, not {fail_under:g}.")
     result = audit(
-        *(options.open_model(model, device, weights, mean, std, size), data, _radii(eps), norm, effort, seed),
+        *(options.open_model(model, device, weights, mean, std, size, backbone), data, _radii(eps), norm, effort, seed),
         out=out,
         n=n,
         minutes=minutes,
@@ -78,6 +79,14 @@ def _print_result(result: "AuditResult", out: Path) -> None:
     for point in result.curve:
         name = f"robust, {wording.NORMS[result.norm]} {wording.radius(point.eps)}"
         rows.append((name, wording.percent(point.robust_accuracy), wording.span(point.interval)))
+    if backbone := result.details.get("backbone"):
+        rows.append(
+            (
+                "robust, the backbone alone",
+                wording.percent(backbone["robust_accuracy"]),
+                wording.span(backbone["interval"]),
+            )
+        )
     print_table((f"{result.images:,} images", "accuracy", "95% interval"), rows)
     print(f"\nThe figure is {wording.standing(result)}. The audit took {wording.duration(result.seconds)}.")
     for finding in result.findings:

@@ -21,6 +21,7 @@ Weights = Annotated[Path | None, Option(help="A state dict or a safetensors file
 Mean = Annotated[str | None, Option(help="The mean that the model subtracts, such as 0.485,0.456,0.406.")]
 Std = Annotated[str | None, Option(help="The standard deviation that the model divides by.")]
 Size = Annotated[str | None, Option(help="The size to read images at: 224, 96x128, or 1x28x28 for grey.")]
+Code = Annotated[str | None, Option("--backbone", help="For a run that was built on file.py:function: that name.")]
 Output = Annotated[str | None, Option(help="The scores' position or name, where the model returns several tensors.")]
 
 
@@ -49,8 +50,22 @@ def settings(pairs: list[str] | None) -> dict[str, str]:
 
 
 def open_model(
-    source: str, device: str | None, weights: Path | None, mean: str | None, std: str | None, size: str | None
+    source: str,
+    device: str | None,
+    weights: Path | None,
+    mean: str | None,
+    std: str | None,
+    size: str | None,
+    backbone: str | None = None,
 ) -> "nn.Module":
     from seawall.recipes.opening import load
 
-    return load(source, device, weights=weights, mean=numbers("mean", mean), std=numbers("std", std), size=shape(size))
+    return load(
+        source,
+        device,
+        weights=weights,
+        mean=numbers("mean", mean),
+        std=numbers("std", std),
+        size=shape(size),
+        backbone=backbone,
+    )

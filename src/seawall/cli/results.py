@@ -20,6 +20,7 @@ def predict(
     std: options.Std = None,
     size: options.Size = None,
     output: options.Output = None,
+    backbone: options.Code = None,
     device: options.Device = None,
 ) -> None:
     """Classify image files."""
@@ -28,7 +29,7 @@ def predict(
 
     require_new(out)
     header = "file", "label", "class", "confidence"
-    found = predict(options.open_model(model, device, weights, mean, std, size), images, output)
+    found = predict(options.open_model(model, device, weights, mean, std, size, backbone), images, output)
     rows = [(row.file, row.label, row.name, row.confidence) for row in found]
     if as_json or (out and out.suffix.lower() == ".json"):
         deliver(json.dumps([dict(zip(header, row, strict=True)) for row in rows], indent=1) + "\n", out)

@@ -35,18 +35,35 @@ def train(
     eps: Annotated[str | None, Option(help="The radius of adversarial training, such as 8/255.")] = None,
     paper: Paper = False,
     changes: Annotated[list[str] | None, Option("--set", help="key=value. See `seawall recipes RECIPE`.")] = None,
+    backbone: Annotated[str | None, Option(help="A trained model to start from, named as for `audit`.")] = None,
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    tensorboard: Annotated[Path | None, Option(help="Also write the metrics to this folder, for TensorBoard.")] = None,
     seed: options.Seed = 0,
     device: options.Device = None,
 ) -> None:
     """Train a model."""
     from seawall.recipes.train import train
     from seawall.training.runs import read_run
-    from seawall.training.validation import best_check
 
-    settings = options.settings(changes)
-    train(recipe, data, out, epochs=epochs, eps=eps, paper=paper, settings=settings, seed=seed, device=device)
+    if backbone is None and (weights or mean or std):
+        raise InputError("--weights, --mean and --std describe a backbone. Name one with --backbone.")
+    train(
+        *(recipe, data, out),
+        epochs=epochs,
+        eps=eps,
+        backbone=options.open_model(backbone, "cpu", weights, mean, std, None) if backbone else None,
+        paper=paper,
+        settings=options.settings(changes),
+        size=options.shape(size),
+        seed=seed,
+        device=device,
+        tensorboard=tensorboard,
+    )
     run = read_run(out)
-    accuracy = best_check(list(run.history)).clean_accuracy
+    accuracy = run.kept.clean_accuracy if run.kept else 0
     print(f"Trained {recipe} in {run.seconds:.0f} s, to {accuracy:.1%} on the validation images. The run is in {out}")
 
 

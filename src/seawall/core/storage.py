@@ -1,8 +1,9 @@
 """Versioned JSON and safetensors files, written so that a reader never sees half of one."""
 
+import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,15 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
             return {name: file.get_tensor(name) for name in names}, (file.metadata() or {}).get("note", "")
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    """The SHA-256 of their shapes and bytes."""
+    sha = hashlib.sha256()
+    for tensor in tensors:
+        sha.update(repr(tuple(tensor.shape)).encode())
+        sha.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return sha.hexdigest()
 
 
 def _is_draft(path: Path) -> bool:

@@ -37,6 +37,13 @@ class DescribesItself(Protocol):
         """Plain JSON values, under the section's name. `attacked` equals `clean` where no attack succeeded."""
 
 
+@runtime_checkable
+class SitsOnBackbone(Protocol):
+    """A defence that is added to a classifier. Its audit also measures that classifier alone."""
+
+    def undefended(self) -> Classifier: ...
+
+
 def own_surface(model: Classifier) -> Surface:
     def surface(pixels: Tensor, labels: Tensor) -> Scores:
         scores = model(pixels)

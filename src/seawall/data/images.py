@@ -1,6 +1,5 @@
 """Labelled images in memory, and the checks that any pixels and labels go through."""
 
-import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from seawall.core.errors import InputError
 from seawall.core.runtime import stream
+from seawall.core.storage import digest
 
 # Float pipelines overshoot [0, 1] by a few rounding errors.
 RANGE_SLACK = 1e-5
@@ -56,10 +56,7 @@ class ImageSet:
         return self.subset(~held), self.subset(held)
 
     def digest(self) -> str:
-        sha = hashlib.sha256(repr(tuple(self.pixels.shape)).encode())
-        for part in (*self.pixels.split(1024), self.labels):
-            sha.update(part.contiguous().numpy().data)
-        return sha.hexdigest()
+        return digest([*self.pixels.split(256), self.labels])
 
 
 def as_floats(pixels: Tensor) -> Tensor:

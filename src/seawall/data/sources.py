@@ -28,11 +28,11 @@ FEWEST_VALIDATION_IMAGES = 100
 TEST_SHARE = 0.2
 
 
-def load_training(data: Data) -> tuple[ImageSet, ImageSet]:
+def load_training(data: Data, shape: files.Shape | None = None) -> tuple[ImageSet, ImageSet]:
     """The training images and the validation images. Test images are left out."""
     if not _is_stored(data):
         return _hold_out(_from_objects(data))
-    splits = _stored_splits(data, None)
+    splits = _stored_splits(data, shape)
     if "train" not in splits and "all" not in splits:
         raise InputError(f"{data} has no training images.")
     training = splits["train"]() if "train" in splits else splits["all"]().split(TEST_SHARE)[0]

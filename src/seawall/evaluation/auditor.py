@@ -19,7 +19,8 @@ from seawall.evaluation.effort import EFFORTS
 from seawall.evaluation.ledger import NO_CLASS, Ledger, predictions
 from seawall.evaluation.protocols import Protocol
 from seawall.evaluation.provenance import Provenance
-from seawall.evaluation.result import AuditResult, CurvePoint, binomial_interval
+from seawall.evaluation.result import AuditResult, CurvePoint
+from seawall.evaluation.statistics import binomial_interval
 from seawall.models.subject import Subject
 
 # Images are audited in blocks, so that working memory does not grow with their number.
@@ -77,6 +78,9 @@ class Auditor:
         self.account, self.tensors = Account(), dict[str, Tensor]()
         self.steadiness = sanity.check_steadiness(subject, images.batch(slice(4))[0], self.account.record)
         self._clock = time.monotonic()
+        if brief.protocol.name != "seawall" and subject.offered():
+            words = f"This defence can mask gradients, so the {brief.protocol.name} protocol may overrate it."
+            self.account.record.find("protocol", f"{words} Publish the default protocol's figure.", doubt=True)
 
     def run(self, deadline: float, update: Update, folder: Path | None = None) -> None:
         """With a folder, each finished block is stored there, and blocks that are there already are not repeated."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from seawall.core.surface import Classifier, Scores, Surface, own_surface
 from seawall.evaluation.campaign import Campaign, Guide
 from seawall.evaluation.probes import Pilot, Slope, find_symptoms, is_saturated
+from seawall.evaluation.skip_solver import SkippedSolver, find_field
 from seawall.evaluation.stand_in import train_stand_in
 from seawall.evaluation.unmask import Unmasked, unmask
 
@@ -53,7 +54,9 @@ def diagnose(campaign: Campaign) -> Diagnosis:
 
     guides = [Guide(name, surface) for name, surface in subject.offered().items()]
     if not guides:
-        guides = _distinct(unmask(subject, pilot.points), pilot, slope)
+        if field := find_field(subject, pilot.points):
+            guides = [Guide("the network with its ODE skipped", SkippedSolver(subject, field), doubt=SKIPPED)]
+        guides = _distinct(guides + unmask(subject, pilot.points), pilot, slope)
         inner = next(
             (g.surface for g in guides if isinstance(g.surface, Unmasked) and g.surface.inner is not None), None
         )
@@ -69,6 +72,10 @@ def diagnose(campaign: Campaign) -> Diagnosis:
     return Diagnosis(guides, surrogates, symptoms, slope is not None)
 
 
+SKIPPED = (
+    "The model has an ODE block, whose gradients mislead. The attacks went round it, but could not reach the "
+    "backbone's own last layer. Pass the backbone as a surrogate."
+)
 NOISY = "Only an average of rough gradients guided the attacks, so they may have missed counterexamples."
 IMITATED = (
     "No gradient of the model was usable. The attacks leant on a stand-in and on black-box search, which are weaker."

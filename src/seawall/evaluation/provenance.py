@@ -1,6 +1,5 @@
 """What an audit was run on, so that it can be resumed, compared and checked."""
 
-import hashlib
 import math
 import platform
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from seawall.core.storage import digest
 from seawall.core.version import __version__
 from seawall.data.images import ImageSet
 from seawall.models.about import about
@@ -39,10 +39,7 @@ class Provenance:
 
 
 def weights_digest(subject: Subject) -> str:
-    sha = hashlib.sha256()
-    for tensor in subject.loan.tensors():
-        sha.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return sha.hexdigest()
+    return digest(subject.loan.tensors())
 
 
 def take_provenance(subject: Subject, images: ImageSet, settings: dict[str, Any]) -> Provenance:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import cattrs
-from scipy.special import betaincinv
 from torch import Tensor
 
 from seawall.core import storage
@@ -13,13 +12,6 @@ from seawall.core.errors import InputError
 from seawall.evaluation.provenance import Provenance
 
 RECORD, TENSORS = "result.json", "examples.safetensors"
-
-
-def binomial_interval(successes: int, count: int) -> tuple[float, float]:
-    """The exact 95% interval (Clopper and Pearson, 1934)."""
-    low = betaincinv(successes, count - successes + 1, 0.025) if successes else 0
-    high = betaincinv(successes + 1, count - successes, 0.975) if successes < count else 1
-    return float(low), float(high)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -49,15 +50,17 @@ def _label(lab: Lab) -> str:
 
 def figure1(lab: Lab) -> Outputs:
     size, radii = setup.SIZES[lab.scale], _radii(lab)
-    ways = {
+    ways: dict[str, dict[str, Any]] = {
         CURVE_ATTACK: {"protocol": replace(size.attacks, attacks=(CURVE_ATTACK,))},
         "our audit": {"effort": size.effort},
     }
     figure, panels = plots.canvas(len(ways), note=f"{lab.data_name}, {lab.scale} scale")
     rows = []
     for axes, (way, options) in zip(panels, ways.items(), strict=True):
-        audit = partial(lab.audit, title=f"curve, {way}", eps=radii, norm="linf", n=size.images, **options)
-        curves = {trainee.name: audit(trainee).curve for trainee in _trainees(lab)}
+        curves = {
+            trainee.name: lab.audit(trainee, f"curve, {way}", radii, "linf", n=size.images, **options).curve
+            for trainee in _trainees(lab)
+        }
         plots.draw_curves(axes, curves, "Linf eps, in pixel units")
         axes.set_title(way)
         rows += [(name, way, *(points(point.robust_accuracy) for point in curve)) for name, curve in curves.items()]
@@ -106,8 +109,9 @@ def figure2(lab: Lab) -> Outputs:
             plots.draw_hamming(axes, *panels[name])
             axes.set_title(name)
     caption = (
-        "The mean number of wrong bits in a counterexample, and how far two bits agree on clean images. Our audit stops "
-        f"at its first success. In the paper, shared trunks peak at the row distance, and independent members below it. {_label(lab)}"
+        "The mean number of wrong bits in a counterexample, and how far two bits agree on clean images. Our audit "
+        "stops at its first success. In the paper, shared trunks peak at the row distance, and independent members "
+        f"below it. {_label(lab)}"
     )
     summary = Table(("model", *HISTOGRAM_ATTACKS, "our audit", "error correlation", "gradient cosine"), rows, caption)
     return Outputs(

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from matplotlib.figure import Figure
 
 from seawall.evaluation.result import AuditResult
+from seawall.evaluation.statistics import paired_difference
 from seawall.experiments.lab import Lab, Trainee
 from seawall.report import wording
-from seawall.report.comparison import paired_difference
 from seawall.report.tables import Table
 
 

@@ -19,9 +19,11 @@ from seawall.data.named import NAMED
 from seawall.data.sources import load_test, load_training
 from seawall.evaluation.result import AuditResult
 from seawall.recipes.audit import audit
+from seawall.recipes.backbones import Given, open_backbone
 from seawall.recipes.train import carry_out, make_plan
 from seawall.training import runs
 from seawall.training.loop import Trainer
+from seawall.training.plan import Plan
 
 SCALES = "smoke", "small", "paper"
 SEED = 0
@@ -35,6 +37,7 @@ class Trainee:
     recipe: str
     settings: Mapping[str, Any] = field(default_factory=dict)
     paper: bool = False
+    backbone: "Trainee | None" = None
 
     def having(self, **settings: Any) -> "Trainee":
         return replace(self, settings={**self.settings, **settings})
@@ -70,15 +73,22 @@ class Lab:
     def folder(self, trainee: Trainee) -> Path:
         return self.out / "runs" / slug(f"{self.data_name} {self.scale} {trainee.name}")
 
-    def plan(self, trainee: Trainee) -> runs.Plan:
+    def _given(self, trainee: Trainee) -> Given | None:
+        return open_backbone(self.model(trainee.backbone).cpu(), self.splits[0].shape) if trainee.backbone else None
+
+    def plan(self, trainee: Trainee) -> Plan:
         named = self.data if self.data in NAMED else ""
-        return make_plan(trainee.recipe, named, self.splits[0], trainee.paper, trainee.settings, SEED)
+        return make_plan(
+            trainee.recipe, named, self.splits[0], trainee.paper, trainee.settings, SEED, self._given(trainee)
+        )
 
     def model(self, trainee: Trainee) -> nn.Module:
         folder = self.folder(trainee)
         if new := not folder.exists():
             tell(f"Training {trainee.name}")
-        return carry_out(self.plan(trainee), *self.splits, folder, self.device, progress=new).to(self.device)
+        return carry_out(self.plan(trainee), self.splits, folder, self.device, new, self._given(trainee)).to(
+            self.device
+        )
 
     def seconds(self, trainee: Trainee) -> float:
         """How long a model took to train."""
@@ -106,15 +116,18 @@ class Lab:
 
     def time_step(self, trainee: Trainee, repeats: int = 1) -> tuple[float, int]:
         """The seconds of one training step, from a trial of a few members, and the number of steps in the run."""
-        plan = self.plan(trainee)
-        trainer = Trainer(plan.build().to(self.device), plan.recipe.phase(), self.splits[0], SEED)
+        plan = self.plan(replace(trainee, backbone=None))
+        phase = plan.phases()[0]
+        trainer = Trainer(phase.part(plan.build()).to(self.device), phase, self.splits[0], SEED)
         tried = range(min(len(trainer.learners), torch.get_num_threads()))
         with workers(len(tried), self.device) as mapper, torch.enable_grad():
             for step in range(repeats + 1):
                 if step == 1:
                     started = time.monotonic()
                 list(mapper(lambda learner: trainer.teach(0, learner), tried))
-        return (time.monotonic() - started) / repeats * len(trainer.learners) / len(tried), trainer.steps
+        return (time.monotonic() - started) / repeats * len(trainer.learners) / len(tried), plan.recipe.schedule.steps(
+            len(self.splits[0])
+        )
 
     def given_time(self, trainee: Trainee, seconds: float) -> Trainee:
         """With as many epochs as fit in this time. A run that has begun keeps the number it began with."""

@@ -1,5 +1,6 @@
 """Run an experiment by name, and write its tables and plots."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from seawall.core import storage
@@ -29,7 +30,9 @@ def estimate(name: str, lab: Lab) -> str:
     waiting = [trainee for trainee in experiment.trainees(lab) if not lab.folder(trainee).exists()]
     for trainee in waiting:
         step, steps = lab.time_step(trainee)
-        recipe = lab.plan(trainee).recipe
+        recipe = lab.plan(replace(trainee, backbone=None)).recipe
+        if trainee.backbone and recipe.head and not recipe.head.finetune:
+            steps = len(lab.splits[0]) // recipe.schedule.batch_size  # the backbone sees each image once
         # A training step costs about as much as three passes of an attack, beside those of its own attack.
         passes = recipe.schedule.batch_size * (3 + 2 * recipe.method.attack_steps * bool(recipe.method.eps))
         training, attacking = training + step * steps, attacking + experiment.passes(lab) * step / passes

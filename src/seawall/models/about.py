@@ -1,6 +1,6 @@
 """What seawall knows of a model that it trained or opened. It travels on the module, as `model.about`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,8 @@ class About:
     class_names: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()  # a second name for each class, such as its WordNet ID
     trained_on: str = ""  # the digest of a run's training images
+    plan: Any = None  # a run's
+    metrics: list[dict[str, Any]] = field(default_factory=list)  # of a run's training
 
 
 def label(model: nn.Module, known: About) -> nn.Module:

@@ -33,6 +33,16 @@ def runs_code(source: str) -> bool:
     return ".py:" in source or source.lower().endswith(".pt2")
 
 
+def is_library(source: str) -> bool:
+    return ":" in source and source.partition(":")[0] in LIBRARIES
+
+
+def library_model(source: str, classes: int | None) -> Foreign:
+    """With `classes`, a new network; without, the published one."""
+    library, _, name = source.partition(":")
+    return look_up("library", library, LIBRARIES)(name, classes)
+
+
 def open_foreign(source: str, weights: Path | None = None) -> Foreign:
     """A library's network gets its published weights, unless a file gives others."""
     state = read_weights(weights) if weights else None
@@ -42,7 +52,7 @@ def open_foreign(source: str, weights: Path | None = None) -> Foreign:
     elif place.endswith(".py"):
         opened = Foreign(call_builder(Path(place).expanduser(), name), About())
     elif place.isalpha() and len(place) > 1:
-        opened = look_up("library", place, LIBRARIES)(name, _classes_in(state) if state else None)
+        opened = library_model(source, _classes_in(state) if state else None)
     elif source.endswith(".py"):
         raise InputError(f"Name the function that builds the model, as in {source}:build.")
     elif Path(source).expanduser().is_file():
@@ -110,7 +120,6 @@ def _download_failed(source: str, error: Exception) -> InputError:
 
 
 def torchvision_model(name: str, classes: int | None) -> Foreign:
-    """With `classes`, a new network; without, the published one."""
     from torchvision import models
 
     look_up("torchvision network", name, dict.fromkeys(models.list_models(models)))

@@ -27,6 +27,12 @@ class Normalise(nn.Module):
             raise InputError(f"std must be positive, not {std}.")
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if not {len(self.mean), len(self.std)} <= {1, pixels.shape[-3]}:
+        # A grey image becomes a colour one here, which is how a colour network takes it.
+        if not {len(self.mean), len(self.std)} <= {1, pixels.shape[-3], 3 if pixels.shape[-3] == 1 else 1}:
             raise InputError(f"mean and std need one number, or one for each of the {pixels.shape[-3]} channels.")
         return (pixels - self.mean) / self.std
+
+
+class AsColour(nn.Module):
+    def forward(self, pixels: Tensor) -> Tensor:
+        return pixels.expand(-1, 3, -1, -1)

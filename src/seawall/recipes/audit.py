@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from seawall.core import storage
 from seawall.core.errors import InputError, look_up, require_positive, require_whole
 from seawall.core.progress import progress_bar, tell
 from seawall.core.runtime import Device
+from seawall.core.surface import SitsOnBackbone
 from seawall.core.threat import Eps, Threat, make_threat
 from seawall.data.images import ImageSet
 from seawall.data.sources import Data, load_test, with_classes
@@ -21,6 +23,7 @@ from seawall.evaluation.effort import EFFORTS
 from seawall.evaluation.protocols import PROTOCOLS, Protocol
 from seawall.evaluation.provenance import Provenance, take_provenance, weights_digest
 from seawall.evaluation.result import RECORD, AuditResult, load_audit, write_result
+from seawall.evaluation.statistics import paired_difference
 from seawall.models.about import about
 from seawall.models.outputs import Key
 from seawall.models.subject import Calling, Model, Subject, borrowed
@@ -65,10 +68,10 @@ def audit(
         output: The position or name of the scores, where the model returns several tensors.
         device: Run a copy of the model on this device. By default, it runs where it is.
     """
-    started = time.monotonic()
     look_up("effort", effort, EFFORTS)
     require_whole(seed=seed, n=n, batch_size=batch_size)
     require_positive(n=n, minutes=minutes, batch_size=batch_size)
+    deadline = time.monotonic() + 60 * (minutes or math.inf)
     attacks = look_up("protocol", protocol, PROTOCOLS) if isinstance(protocol, str) else protocol
     brief = Brief(_threats(norm, eps), attacks, effort, int(seed))
     folder = None if out is None else Path(out).expanduser()
@@ -87,11 +90,31 @@ def audit(
             return finished
         auditor = Auditor(subject, companions, images, brief)
         with progress_bar("Auditing", progress) as update:
-            auditor.run(started + 60 * (minutes or math.inf), update, folder and storage.draft_of(folder))
+            auditor.run(deadline, update, folder and storage.draft_of(folder))
         result = auditor.result(provenance)
+        if metrics := about(model).metrics:
+            result.details["training"] = metrics
+        if isinstance(subject.model, SitsOnBackbone) and brief.protocol.name == "seawall":
+            (backbone,) = subject.companions([subject.model.undefended()])
+            result = _beside_backbone(result, Auditor(backbone, [], images, brief), deadline, progress)
     if folder:
         _publish(result, folder)
     return result
+
+
+def _beside_backbone(result: AuditResult, auditor: Auditor, deadline: float, progress: bool) -> AuditResult:
+    with progress_bar("Auditing the backbone alone", progress) as update:
+        auditor.run(deadline, update)
+    alone = auditor.result(result.provenance)
+    fields = "clean_accuracy", "robust_accuracy", "interval", "cut_short"
+    gain, interval, real = paired_difference(result.robust, alone.robust)
+    section = {name: alone.summary()[name] for name in fields} | {
+        "gain": gain,
+        "gain_interval": list(interval),
+        "real": real,
+    }
+    totals = {"passes": result.passes + alone.passes, "seconds": result.seconds + alone.seconds}
+    return replace(result, details=result.details | {"backbone": section}, **totals)  # type: ignore[arg-type]
 
 
 def _threats(norm: str, eps: Eps | Iterable[Eps]) -> list[Threat]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from seawall.core.errors import InputError
 from seawall.data.augment import Augmentation
 from seawall.training.architecture import Architecture
+from seawall.training.heads import Head
 from seawall.training.optimiser import Schedule
 from seawall.training.recipe import Method, Recipe
 
@@ -134,9 +135,63 @@ def trades(task: Task) -> Recipe:
     return _adversarial(task, "trades")
 
 
+def _ode(task: Task, head: Head) -> Recipe:
+    """With an eps, the backbone gets PGD training."""
+    head = replace(head, dimension=max(head.dimension, task.classes))
+    if task.paper:
+        if head.regulariser == "released":
+            head = replace(head, field="two-layer", regulariser="equation7", penalties=(1, 0.05, 0.05))
+        solver = "euler" if head.regulariser == "steady-state" else "dopri5"
+        head = replace(head, solver=solver, finetune=True, backbone_share=0, projection_share=0.2, field_share=0.8)
+        schedule = Schedule(150, 128, 1e-3, curve=CONSTANT, checks=20)
+        return Recipe(
+            Architecture("single", "torchvision:resnet18"), Method("cross-entropy"), schedule, task.augmentation(), head
+        )
+    if task.eps:
+        return replace(pgd_at(task), head=head)
+    schedule = Schedule(task.epochs(10), 128, 3e-3, muon_lr=0.02, weight_decay=0.05, checks=2)
+    architecture = Architecture("single", "resnet" if task.colour else "cnn")
+    return Recipe(architecture, Method("cross-entropy"), schedule, task.augmentation(), head)
+
+
+def odenet(task: Task) -> Recipe:
+    """A backbone with a plain neural ODE head."""
+    return _ode(task, Head("timed", output="trainable", time=1, regulariser="none", head_lr=3e-3))
+
+
+def tisode(task: Task) -> Recipe:
+    """A backbone with a time-invariant ODE head that is pushed towards a steady state."""
+    return _ode(task, Head(output="trainable", time=1, regulariser="steady-state", head_lr=3e-3))
+
+
+def sodef(task: Task) -> Recipe:
+    """A backbone with SODEF's Lyapunov-stable ODE head."""
+    return _ode(task, Head())
+
+
+def for_backbone(recipe: Recipe) -> Recipe:
+    """Trained weights need gentler steps than new ones, and such networks are large."""
+    schedule = replace(
+        recipe.schedule, lr=3e-4, muon_lr=0, batch_size=recipe.schedule.batch_size if recipe.head else 32
+    )
+    return replace(recipe, schedule=schedule, augmentation=replace(recipe.augmentation, noise=0))
+
+
 RECIPES: dict[str, Callable[[Task], Recipe]] = {
     recipe.__name__.replace("_", "-"): recipe
-    for recipe in (simple, ensemble, ecoc, ecoc_quick, ecoc_indadvt, ecoc_regadvt, pgd_at, trades)
+    for recipe in (
+        simple,
+        ensemble,
+        ecoc,
+        ecoc_quick,
+        ecoc_indadvt,
+        ecoc_regadvt,
+        odenet,
+        tisode,
+        sodef,
+        pgd_at,
+        trades,
+    )
 }
 
 

@@ -22,17 +22,21 @@ def load(
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
     size: tuple[int, int, int] | None = None,
+    backbone: str | nn.Module | None = None,
 ) -> nn.Module:
     """A model in eval mode: (batch, channels, height, width) pixels in [0, 1] to class scores.
 
     `source` is a run's folder, "file.py:function", "torchvision:NAME", "timm:NAME" or a torch.export file. The other
     options are for models that are not runs: `mean`, `std` and `size` replace those of the model's own configuration.
+    A run that was built on the user's own code needs that `backbone` again.
     """
     chosen, folder = choose_device(device), Path(source).expanduser()
     if folder.is_dir() or (folder.name and storage.draft_of(folder).is_dir()):
         if any(option is not None for option in (weights, mean, std, size)):
             raise InputError(f"{source} is a run, which has its own weights, normalisation and image size.")
-        return runs.load(source).to(chosen)
+        with seeded(0):
+            code = open_foreign(backbone).model if isinstance(backbone, str) else backbone
+        return runs.load(source, code).to(chosen)
     if (mean is None) != (std is None):
         raise InputError("Give mean and std together.")
     with seeded(0):

@@ -4,17 +4,13 @@ from collections.abc import Mapping
 from itertools import combinations
 from pathlib import Path
 
-from scipy.special import bdtr
-from torch import Tensor
-
 from seawall.core import storage
 from seawall.core.errors import InputError
-from seawall.evaluation.result import AuditResult, binomial_interval
+from seawall.evaluation.result import AuditResult
+from seawall.evaluation.statistics import paired_difference
 from seawall.report import wording
 from seawall.report.pages import comparison_page
 from seawall.report.tables import Table
-
-LEVEL = 0.05
 
 
 def require_comparable(results: Mapping[str, AuditResult]) -> None:
@@ -45,20 +41,6 @@ def overview(results: Mapping[str, AuditResult]) -> Table:
 
 def _attacks(result: AuditResult) -> str:
     return result.effort if result.protocol == "seawall" else result.protocol
-
-
-def paired_difference(first: Tensor, second: Tensor) -> tuple[float, tuple[float, float], bool]:
-    """The difference in the share of true flags, its 95% interval, and whether it is beyond noise.
-
-    Only images on which the two differ count. The test is McNemar's exact one, and the interval inverts it.
-    """
-    wins, losses = int((first & ~second).sum()), int((~first & second).sum())
-    differing, count = wins + losses, len(first)
-    if not differing:
-        unseen = binomial_interval(0, count)[1]
-        return 0.0, (-unseen, unseen), False
-    low, high = ((2 * share - 1) * differing / count for share in binomial_interval(wins, differing))
-    return (wins - losses) / count, (low, high), bool(2 * bdtr(min(wins, losses), differing, 0.5) < LEVEL)
 
 
 def differences(results: Mapping[str, AuditResult]) -> Table:

@@ -79,4 +79,12 @@ def _plots(result: AuditResult) -> dict[str, bytes]:
         figures["hamming"], (axes,) = plots.canvas()
         histograms = {"clean images": ecoc["hamming_clean"], "counterexamples": ecoc["hamming_broken"]}
         plots.draw_hamming(axes, histograms, ecoc["error_threshold"], ecoc["row_distance"])
+    if sodef := result.details.get("sodef"):
+        figures["eigenvalues"], (axes,) = plots.canvas()
+        plots.draw_eigenvalues(axes, sodef["eigenvalues"])
+        figures["shrinkage"], (axes,) = plots.canvas()
+        plots.draw_shrinkage(axes, sodef["shrinkage"], sodef["time"])
+    if metrics := result.details.get("training"):
+        figures["training"], panels = plots.canvas(2)
+        plots.draw_training(panels, metrics)
     return {name: plots.as_png(figure) for name, figure in figures.items()}

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -84,3 +85,39 @@ def draw_hamming(axes: Axes, histograms: Mapping[str, Sequence[int]], error_thre
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     legend(axes, handles, [*histograms, f"error threshold ({error_threshold})", f"row distance ({row_distance})"])
+
+
+def draw_eigenvalues(axes: Axes, eigenvalues: Sequence[Sequence[float]]) -> None:
+    real, imaginary = zip(*eigenvalues, strict=True)
+    axes.scatter(real, imaginary, s=6, alpha=0.4, color=COLOURS[0], linewidths=0)
+    axes.axvline(0, color="black", linewidth=1)
+    axes.set(xlabel="real part", ylabel="imaginary part")
+
+
+def _draw_lines(axes: Axes, lines: Mapping[str, Sequence[tuple[float, float]]], marker: str = "") -> None:
+    drawn = {name: points for name, points in lines.items() if points}
+    handles = [axes.plot(*zip(*xy, strict=True), marker=marker, **style(i))[0] for i, xy in enumerate(drawn.values())]
+    legend(axes, handles, list(drawn))
+
+
+def draw_shrinkage(axes: Axes, shares: Mapping[str, Sequence[float]], time: float) -> None:
+    _draw_lines(axes, {name: [(time * i / (len(ys) - 1), y) for i, y in enumerate(ys)] for name, ys in shares.items()})
+    axes.set(xlabel="time", ylabel="median length, relative to the start", ylim=(0, None))
+
+
+def draw_training(panels: Sequence[Axes], metrics: Sequence[Mapping[str, Any]]) -> None:
+    """The phases follow each other on one axis of steps."""
+    ends = {line["phase"]: line["step"] for line in metrics}
+    starts = dict(zip(ends, accumulate(ends.values(), initial=0), strict=False))
+
+    def series(key: str, phase: str | None = None) -> list[tuple[float, float]]:
+        lines = (line for line in metrics if key in line and phase in (None, line["phase"]))
+        return [(starts[line["phase"]] + line["step"], line[key]) for line in lines]
+
+    _draw_lines(panels[0], {phase: series("loss", phase) for phase in ends})
+    panels[0].set(
+        xlabel="step", ylabel="loss", yscale="log" if any(loss > 0 for _, loss in series("loss")) else "linear"
+    )
+    _draw_lines(panels[1], {"clean": series("clean_accuracy"), "robust": series("robust_accuracy")}, marker="o")
+    panels[1].set(xlabel="step", ylabel="validation accuracy", xlim=(0, None), ylim=(0, 1))
+    panels[1].yaxis.set_major_formatter(PercentFormatter(1))

@@ -13,6 +13,7 @@ from seawall.core.threat import make_threat, parse_eps
 from seawall.data.augment import Augmentation
 from seawall.training import objectives
 from seawall.training.architecture import Architecture
+from seawall.training.heads import Head
 from seawall.training.loop import Phase
 from seawall.training.objectives import Adversary, Objective
 from seawall.training.optimiser import Schedule
@@ -60,6 +61,7 @@ class Recipe:
     method: Method
     schedule: Schedule
     augmentation: Augmentation
+    head: Head | None = None
 
     def phase(self) -> Phase:
         method = self.method
@@ -71,7 +73,8 @@ class Recipe:
 
     def settings(self) -> dict[str, Any]:
         """Every value that a user may change, by its key."""
-        return {key: value for part in vars(self).values() for key, value in vars(part).items() if key not in FIXED}
+        parts = (vars(part) for part in vars(self).values() if part)
+        return {key: value for part in parts for key, value in part.items() if key not in FIXED}
 
     def typed_settings(self) -> dict[str, str]:
         """The settings as a command line takes them."""
@@ -82,7 +85,7 @@ class Recipe:
         for key in settings:
             look_up("setting", key, self.settings())
         parts = {}
-        for name, part in vars(self).items():
+        for name, part in ((name, part) for name, part in vars(self).items() if part):
             given = [field for field in dataclasses.fields(part) if field.name in settings]
             parts[name] = dataclasses.replace(part, **{f.name: _convert(f, settings[f.name]) for f in given})
         return Recipe(**parts)
@@ -93,7 +96,7 @@ def _convert(field: dataclasses.Field[Any], given: Any) -> Any:
         return parse_eps(given)
     if field.type is str:
         return str(given)
-    kind = KINDS_OF_VALUE.get(field.type, "a list of pairs")
+    kind = KINDS_OF_VALUE.get(field.type, "a list in square brackets, like the default")
     try:
         value = given
         if isinstance(given, str):

@@ -1,45 +1,28 @@
 """A run on disk: `run.json` and `weights.safetensors`. Loading unpickles nothing and imports nothing."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cattrs
-import torch
 from torch import nn
 
 from seawall.core import storage
 from seawall.core.errors import InputError
 from seawall.core.runtime import seeded
 from seawall.models.about import About, label
-from seawall.training.architecture import Inputs, build
-from seawall.training.recipe import Recipe
+from seawall.training.plan import Plan
 from seawall.training.validation import Check
 
-RECORD, WEIGHTS, CHECKPOINT = "run.json", "weights.safetensors", "checkpoint.safetensors"
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Two runs with equal plans are the same run."""
-
-    name: str
-    recipe: Recipe
-    inputs: Inputs
-    code: tuple[str, ...]  # one string of 0 and 1 for each class; empty without ECOC
-    data_digest: str
-    seed: int
-
-    def build(self) -> nn.Module:
-        code = torch.tensor([[int(bit) for bit in word] for word in self.code]) if self.code else None
-        with seeded(self.seed):
-            return build(self.recipe.architecture, self.inputs, code)
+RECORD, WEIGHTS, METRICS = "run.json", "weights.safetensors", "metrics.jsonl"
 
 
 @dataclass(frozen=True)
 class Run:
     plan: Plan
     seconds: float = 0.0
-    history: tuple[Check, ...] = ()
+    kept: Check | None = None  # the validation of the weights that were kept
     warnings: tuple[str, ...] = ()
 
 
@@ -58,17 +41,37 @@ def read_run(folder: storage.PathLike) -> Run:
         raise InputError(f"{path} is damaged: {'; '.join(cattrs.transform_error(error))}") from None
 
 
-def finish(model: nn.Module, plan: Plan, folder: storage.PathLike | None) -> nn.Module:
-    """Ready for use, and labelled with what an audit needs to read image files for it."""
-    source = plan.name if folder is None else str(folder)
-    return label(model, About(source, plan.inputs.shape, plan.inputs.class_names, trained_on=plan.data_digest))
+def write_metrics(folder: Path, lines: list[dict[str, Any]]) -> None:
+    """The whole file each time, so that a resumed run repeats no line."""
+    storage.write_atomically(folder / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
 
 
-def load(folder: storage.PathLike) -> nn.Module:
-    plan, path = read_run(folder).plan, Path(folder).expanduser() / WEIGHTS
-    model = plan.build()
+def _read_metrics(path: Path) -> list[dict[str, Any]]:
     try:
-        model.load_state_dict(storage.read_tensors(path)[0])
+        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({error}). Delete it; only the report's curves need it.") from None
+
+
+def finish(model: nn.Module, plan: Plan, folder: storage.PathLike | None, metrics: list[dict[str, Any]]) -> nn.Module:
+    """Ready for use, and labelled with what an audit needs to read image files for it."""
+    source, inputs = plan.name if folder is None else str(folder), plan.inputs
+    known = About(source, inputs.shape, inputs.class_names, trained_on=plan.data_digest, plan=plan, metrics=metrics)
+    return label(model, known)
+
+
+def load(folder: storage.PathLike, code: nn.Module | None = None) -> nn.Module:
+    """`code` is the user's own backbone, for a run that was built on one."""
+    plan, place = read_run(folder).plan, Path(folder).expanduser()
+    if plan.backbone and plan.backbone.needs_code and code is None:
+        raise InputError(
+            f"The run {folder} was built on your own code, which seawall never runs unless you name it. "
+            "Give the same backbone again: --backbone file.py:function, or backbone= in Python."
+        )
+    with seeded(0):
+        model = plan.build(plan.backbone.rebuild(code) if plan.backbone else None)
+    try:
+        model.load_state_dict(storage.read_tensors(place / WEIGHTS)[0])
     except RuntimeError:
-        raise InputError(f"{path} does not hold the weights of the model that {RECORD} describes.") from None
-    return finish(model, plan, folder)
+        raise InputError(f"{place / WEIGHTS} does not hold the weights of the model that {RECORD} describes.") from None
+    return finish(model, plan, folder, _read_metrics(place / METRICS))

@@ -1,0 +1,81 @@
+"""Vector fields for an ODE head. Each maps a time and (batch, n) states to their velocities, as torchdiffeq expects."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+Time = float | Tensor
+
+
+class Sine(nn.Module):
+    """`sin(-(Wz + b))`, the field of SODEF's released code."""
+
+    def __init__(self, dimension: int) -> None:
+        super().__init__()
+        self.layer = nn.Linear(dimension, dimension)
+
+    def forward(self, time: Time, state: Tensor) -> Tensor:
+        return torch.addmm(self.layer.bias, state, self.layer.weight.T, beta=-1, alpha=-1).sin()
+
+
+class SineStack(nn.Module):
+    """Several such layers."""
+
+    def __init__(self, dimension: int, hidden: tuple[int, ...]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise((dimension, *hidden, dimension)))
+
+    def forward(self, time: Time, state: Tensor) -> Tensor:
+        for layer in self.layers:
+            state = (-layer(state)).sin()
+        return state
+
+
+class Timed(nn.Module):
+    """The plain ODE-net's field: a sine layer that also reads the time."""
+
+    def __init__(self, dimension: int) -> None:
+        super().__init__()
+        self.layer, self.drift = nn.Linear(dimension, dimension), nn.Parameter(torch.zeros(dimension))
+
+    def forward(self, time: Time, state: Tensor) -> Tensor:
+        phase: Tensor = self.layer(state) + time * self.drift
+        return (-phase).sin()
+
+
+class StableLinear(nn.Module):
+    """`-C C^T z`, which is stable for any C of full rank (Table 4)."""
+
+    def __init__(self, dimension: int) -> None:
+        super().__init__()
+        self.factor = nn.Parameter(0.2 * nn.init.orthogonal_(torch.empty(dimension, dimension)))
+
+    def forward(self, time: Time, state: Tensor) -> Tensor:
+        return -(state @ self.factor) @ self.factor.T
+
+
+class FreeLinear(nn.Module):
+    """`C^T z + b`, with no constraint (Table 4)."""
+
+    def __init__(self, dimension: int) -> None:
+        super().__init__()
+        self.layer = nn.Linear(dimension, dimension)
+        self.layer.weight.detach().mul_(0.1)
+
+    def forward(self, time: Time, state: Tensor) -> Tensor:
+        velocity: Tensor = self.layer(state)
+        return velocity
+
+
+FIELDS: dict[str, Callable[[int], nn.Module | None]] = {
+    "sine": Sine,
+    "two-layer": partial(SineStack, hidden=(256,)),
+    "mlp": partial(SineStack, hidden=(256, 256)),
+    "timed": Timed,
+    "stable-linear": StableLinear,
+    "linear": FreeLinear,
+    "none": lambda dimension: None,
+}

@@ -1,0 +1,105 @@
+"""SODEF: a classifier whose features flow along a stable ODE before they are read (Kang et al., 2021)."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seawall.core.errors import InputError, look_up
+from seawall.core.surface import Scores, Surface
+from seawall.defences import stability
+from seawall.defences.fields import FIELDS
+from seawall.defences.flow import Flow
+
+BATCH_SIZE = 50
+
+
+def max_distance(dimension: int, classes: int) -> Tensor:
+    """V of Corollary 1: (dimension, classes), with unit columns whose cosines are all -1 / (classes - 1)."""
+    centred = torch.eye(classes) - 1 / classes
+    matrix: Tensor = (classes / (classes - 1)) ** 0.5 * random_orthogonal(dimension, classes) @ centred
+    return matrix
+
+
+def random_orthogonal(dimension: int, classes: int) -> Tensor:
+    if dimension < classes:
+        raise InputError(f"The ODE's dimension, {dimension}, must be at least the number of classes, {classes}.")
+    return nn.init.orthogonal_(torch.empty(dimension, classes))
+
+
+OUTPUTS = {"max-distance": max_distance, "orthogonal": random_orthogonal, "trainable": random_orthogonal}
+
+
+class ODEHead(nn.Module):
+    """(batch, features) to class scores: `z0 = project(features)`, `dz/dt = f(z)`, `scores = V^T z(T)`."""
+
+    def __init__(
+        self,
+        features: int,
+        classes: int,
+        dimension: int = 64,
+        field: str | nn.Module = "sine",
+        output: str = "max-distance",
+        time: float = 5.0,
+        solver: str = "fitted",
+    ) -> None:
+        super().__init__()
+        self.project = nn.Linear(features, dimension)
+        self.flow = Flow(look_up("field", field, FIELDS)(dimension) if isinstance(field, str) else field, time, solver)
+        self.output = nn.Linear(dimension, classes).requires_grad_(output == "trainable")
+        self.output.weight.detach().copy_(look_up("output layer", output, OUTPUTS)(dimension, classes).T)
+        self.output.bias.detach().zero_()
+
+    def forward(self, features: Tensor) -> Tensor:
+        scores: Tensor = self.output(self.flow(self.project(features)))
+        return scores
+
+
+class SODEF(nn.Module):
+    """An ODE head on a backbone. `readout` is the backbone's own last layer, kept so that audits can attack it."""
+
+    centres: Tensor
+
+    def __init__(self, backbone: nn.Module, readout: nn.Module, head: ODEHead) -> None:
+        super().__init__()
+        self.backbone, self.readout, self.head = backbone, readout, head
+        # The mean z0 of each class.
+        self.register_buffer("centres", head.output.weight.detach().clone())
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        scores: Tensor = self.head(self.backbone(pixels))
+        return scores
+
+    def undefended(self) -> nn.Module:
+        return nn.Sequential(self.backbone, self.readout)
+
+    def states(self, pixels: Tensor) -> Tensor:
+        return torch.cat([self.head.project(self.backbone(batch)) for batch in pixels.split(BATCH_SIZE)])
+
+    def describe_defence(self, clean: Tensor, attacked: Tensor, labels: Tensor) -> dict[str, Any]:
+        flow = self.head.flow
+        return {"sodef": stability.describe(flow, self.states(clean), self.states(attacked))} if flow.field else {}
+
+    def surfaces(self) -> Mapping[str, Surface]:
+        head = self.head
+
+        def shortened(share: float) -> Surface:
+            return self._surface(lambda h: head.output(head.flow.between(head.project(h), 0, share * head.flow.time)))
+
+        return {
+            "the ODE bypassed": self._surface(lambda features: head.output(head.project(features))),
+            "the backbone": self._surface(self.readout),
+            "another class's features": self._surface(lambda h: -torch.cdist(head.project(h), self.centres)),
+            "a tenth of the flow": shortened(0.1),
+            "a third of the flow": shortened(1 / 3),
+        }
+
+    def _surface(self, guide: Callable[[Tensor], Tensor]) -> Surface:
+        def surface(pixels: Tensor, labels: Tensor) -> Scores:
+            features = self.backbone(pixels)
+            with torch.no_grad():
+                deployed = self.head(features)
+            return Scores(guide(features), deployed)
+
+        return surface

@@ -1,0 +1,95 @@
+"""A run from start to finish: its phases in turn, with checkpoints, in a folder that is published at the end."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from seawall.core import storage
+from seawall.core.errors import InputError, import_extra
+from seawall.core.progress import tell
+from seawall.data.images import ImageSet
+from seawall.training import runs
+from seawall.training.loop import Trainer, encode
+from seawall.training.plan import Plan
+from seawall.training.runs import Run
+from seawall.training.validation import best_check, diagnose
+
+CHECKPOINTS = "checkpoint-{}.safetensors"
+
+
+def holds(folder: Path, plan: Plan) -> bool:
+    """Whether the folder has this very run. It is refused if it has anything else."""
+    if not (folder / runs.RECORD).exists():
+        storage.require_vacant(folder)
+        return False
+    stored = runs.read_run(folder).plan
+    if stored == plan:
+        return True
+    before, now = (
+        {"recipe": p.name, "data": p.data_digest, "seed": p.seed, "backbone": p.backbone, **p.recipe.settings()}
+        for p in (stored, plan)
+    )
+    changes = ", ".join(key for key in now if before.get(key) != now[key]) or "code or classes"
+    raise InputError(f"{folder} holds another run (it differs in: {changes}). Choose another folder, or remove it.")
+
+
+class Course:
+    def __init__(self, plan: Plan, splits: tuple[ImageSet, ImageSet], out: Path | None, progress: bool) -> None:
+        self.plan, (self.images, self.validation), self.out, self.progress = plan, splits, out, progress
+        self.draft = storage.draft_of(out) if out else None
+        self.metrics: list[dict[str, Any]] = []
+        self.board: Any = None
+
+    def run(self, model: nn.Module, device: torch.device, tensorboard: Path | None = None) -> nn.Module:
+        with ExitStack() as stack:
+            if tensorboard:
+                import_extra("tensorboard")
+                self.board = stack.enter_context(import_extra("torch.utils.tensorboard").SummaryWriter(tensorboard))
+            if self.draft and not (any(self.draft.glob(CHECKPOINTS.format("*"))) and holds(self.draft, self.plan)):
+                self._begin(self.draft)
+            run = self._train(model.to(device))
+        for warning in run.warnings:
+            tell(f"Warning: {warning}")
+        if self.out and self.draft:
+            storage.write_tensors(self.draft / runs.WEIGHTS, model.state_dict())
+            runs.write_run(self.draft, run)
+            storage.publish(self.out)
+            for checkpoint in self.out.glob(CHECKPOINTS.format("*")):
+                checkpoint.unlink()
+        return runs.finish(model.cpu(), self.plan, self.out, self.metrics)
+
+    def _begin(self, draft: Path) -> None:
+        """A draft with no checkpoint holds no work, so a run with other settings may take its place."""
+        if not (draft / runs.RECORD).exists():
+            storage.require_vacant(draft)
+        runs.write_run(draft, Run(self.plan))
+
+    def _train(self, model: nn.Module) -> Run:
+        phases, seconds, warnings, features = self.plan.phases(), 0.0, [], None
+        for number, phase in enumerate(phases):
+            # A frozen backbone's features are computed once, for all the phases in a row that use them.
+            features = (features or encode(phase.encoder(model), self.images)) if phase.encoder else None
+            trainer = Trainer(phase.part(model), phase, features or self.images, self.plan.seed)
+            title = f"Training {self.plan.name}" + f", {phase.name}" * (len(phases) > 1)
+            earlier = list(self.metrics)
+            position = trainer.fit(
+                self.validation,
+                checkpoint=self.draft and self.draft / CHECKPOINTS.format(number),
+                title=title if self.progress else None,
+                report=lambda lines, earlier=earlier: self._report(earlier + lines),  # type: ignore[misc]
+                keep_checkpoint=phase is not phases[-1],
+            )
+            seconds += position.seconds
+            warnings += diagnose(position.history) if position.history else []
+        return Run(self.plan, seconds, best_check(position.history), tuple(warnings))
+
+    def _report(self, lines: list[dict[str, Any]]) -> None:
+        for line in lines[len(self.metrics) :] if self.board else ():
+            for name in line.keys() - {"phase", "step"}:
+                self.board.add_scalar(f"{line['phase']}/{name}", line[name], line["step"])
+        self.metrics = lines
+        if self.draft:
+            runs.write_metrics(self.draft, lines)
