@@ -29,7 +29,7 @@ def trainer(recipe, images, weights=None, **settings):
 
 
 def step(trainer):
-    with workers(len(trainer.learners), trainer.device) as mapper:
+    with workers(trainer.team.jobs, trainer.device) as mapper:
         trainer.advance(mapper)
 
 

@@ -10,19 +10,34 @@ if TYPE_CHECKING:
     from seawall.defences.code_design import design_code
     from seawall.evaluation.result import AuditResult, load_audit
     from seawall.recipes.audit import audit
+    from seawall.recipes.export import export
     from seawall.recipes.opening import load
     from seawall.recipes.train import train
+    from seawall.recipes.verify import verify
 
-__all__ = ["AuditResult", "InputError", "TrainingError", "audit", "design_code", "load", "load_audit", "train"]
+__all__ = [
+    "AuditResult",
+    "InputError",
+    "TrainingError",
+    "audit",
+    "design_code",
+    "export",
+    "load",
+    "load_audit",
+    "train",
+    "verify",
+]
 
 # Imported on first use, so that the command line can show its help without torch.
 _HOMES = {
     "AuditResult": "evaluation.result",
     "audit": "recipes.audit",
     "design_code": "defences.code_design",
+    "export": "recipes.export",
     "load": "recipes.opening",
     "load_audit": "evaluation.result",
     "train": "recipes.train",
+    "verify": "recipes.verify",
 }
 
 

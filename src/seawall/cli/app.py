@@ -20,7 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(training.demo, training.train, auditing.audit, results.predict),
+    *(training.demo, training.train, auditing.audit, results.predict, results.compare, results.verify, results.export),
     *(training.reproduce, training.codes, training.recipes),
 ):
     app.command()(command)

@@ -1,13 +1,15 @@
-"""Commands that attack a model, or that check an audit."""
+"""The command that attacks a model."""
 
 import json
 import re
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from seawall.cli import options
+from seawall.cli.options import Opening
 from seawall.cli.printing import print_table
 from seawall.core.errors import InputError
 
@@ -24,11 +26,13 @@ def audit(
     out: Annotated[Path, Option(help="The folder for result.json and report.html. Repeat a command to resume it.")],
     norm: Annotated[str, Option(help="linf or l2.")] = "linf",
     n: Annotated[int | None, Option(help="Audit a random sample of this many images.")] = None,
+    split_of: Annotated[Path | None, Option(help="Use the images that this run held out, at its image size.")] = None,
     effort: Annotated[str, Option(help="quick, standard or thorough.")] = "standard",
     protocol: Annotated[str, Option(help="seawall, autoattack or ecoc-paper.")] = "seawall",
     minutes: Annotated[float | None, Option(help="Stop after this long, with a result labelled as cut short.")] = None,
     surrogate: Annotated[list[str] | None, Option(help="Another model, whose gradients may guide attacks.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    save_images: Annotated[bool, Option("--save-images", help="Also write the counterexamples as PNG.")] = False,
     fail_under: Annotated[
         float | None, Option(help="Exit with status 3 below this robust accuracy, or 4 if it is not reliable.")
     ] = None,
@@ -41,29 +45,51 @@ def audit(
     batch_size: Annotated[int | None, Option(help="By default, fitted to the model and the device.")] = None,
     seed: options.Seed = 0,
     device: options.Device = None,
+    devices: options.Devices = 1,
 ) -> None:
     """Measure a model's robust accuracy."""
-    from seawall.recipes.audit import audit
-    from seawall.recipes.opening import load
+    from seawall.evaluation.result import load_audit
 
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise InputError(f"--fail-under takes a share between 0 and 1, such as 0.5, not {fail_under:g}.")
-    result = audit(
-        *(options.open_model(model, device, weights, mean, std, size, backbone), data, _radii(eps), norm, effort, seed),
+    job = partial(
+        _audit,
+        *(Opening(model, weights, mean, std, size, backbone), surrogate or [], device),
+        *(data, _radii(eps), norm, effort, seed),
         out=out,
         n=n,
+        split_of=split_of,
         minutes=minutes,
-        surrogates=[load(source, device) for source in surrogate or ()],
         protocol=protocol,
         output=output,
         batch_size=batch_size,
     )
+    if not options.run_on(devices, job):
+        return
+    result = load_audit(out)
+    if save_images:
+        _save_images(result, out / "images")
     if as_json:
         print(json.dumps(result.summary(), indent=1))
     else:
         _print_result(result, out)
     if fail_under is not None and (result.robust_accuracy < fail_under or not result.reliable):
         raise Exit(TOO_LOW if result.robust_accuracy < fail_under else UNRELIABLE)
+
+
+def _audit(model: Opening, surrogates: list[str], device: str | None, *arguments: Any, **named: Any) -> None:
+    from seawall.recipes.audit import audit
+
+    audit(model.open(device), *arguments, surrogates=[Opening(name).open(device) for name in surrogates], **named)
+
+
+def _save_images(result: "AuditResult", folder: Path) -> None:
+    from seawall.core.progress import tell
+    from seawall.report.gallery import save_images
+
+    tell(f"Saved {save_images(result, folder):,} counterexamples in {folder}.")
+    if result.float_only_breaks:
+        tell(f"{result.float_only_breaks:,} more need float pixels, and are only in examples.safetensors.")
 
 
 def _radii(texts: list[str]) -> list[str]:

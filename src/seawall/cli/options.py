@@ -1,6 +1,9 @@
 """Options that several commands share, and their parsing."""
 
+import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +19,7 @@ Model = Annotated[
 ]
 Data = Annotated[str, Option(help="fashion-mnist, mnist, cifar10, cifar100, sample, or a path to your own images.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default, a GPU where there is one.")]
+Devices = Annotated[int, Option(min=1, help="Share the work among this many GPUs, or processes on a CPU.")]
 Seed = Annotated[int, Option(help="The seed of every random choice.")]
 Weights = Annotated[Path | None, Option(help="A state dict or a safetensors file for the model.")]
 Mean = Annotated[str | None, Option(help="The mean that the model subtracts, such as 0.485,0.456,0.406.")]
@@ -49,23 +53,35 @@ def settings(pairs: list[str] | None) -> dict[str, str]:
     return {key.strip().replace("-", "_"): value for key, _, value in (pair.partition("=") for pair in pairs or ())}
 
 
-def open_model(
-    source: str,
-    device: str | None,
-    weights: Path | None,
-    mean: str | None,
-    std: str | None,
-    size: str | None,
-    backbone: str | None = None,
-) -> "nn.Module":
-    from seawall.recipes.opening import load
+@dataclass(frozen=True)
+class Opening:
+    """A model as the command line names it."""
 
-    return load(
-        source,
-        device,
-        weights=weights,
-        mean=numbers("mean", mean),
-        std=numbers("std", std),
-        size=shape(size),
-        backbone=backbone,
-    )
+    source: str
+    weights: Path | None = None
+    mean: str | None = None
+    std: str | None = None
+    size: str | None = None
+    backbone: str | None = None
+
+    def open(self, device: str | None) -> "nn.Module":
+        from seawall.recipes.opening import load
+
+        mean, std = numbers("mean", self.mean), numbers("std", self.std)
+        return load(
+            self.source, device, weights=self.weights, mean=mean, std=std, size=shape(self.size), backbone=self.backbone
+        )
+
+
+def run_on(devices: int, job: Callable[[], object]) -> bool:
+    """Returns whether this process is the one to print the outcome."""
+    from seawall.core.progress import speaks
+    from seawall.core.ranks import launch
+
+    if devices > 1 and "LOCAL_RANK" in os.environ:
+        raise InputError("torchrun has already started the ranks. Leave out --devices.")
+    if devices > 1:
+        launch(job, devices)
+    else:
+        job()
+    return speaks()

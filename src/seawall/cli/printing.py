@@ -4,8 +4,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from seawall.core.errors import InputError
-
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], caption: str = "") -> None:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
@@ -13,11 +11,6 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], caption: s
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
     if caption:
         print(f"{caption}\n")
-
-
-def require_new(path: Path | None) -> None:
-    if path and path.exists():
-        raise InputError(f"{path} already exists. Choose another name, or remove it.")
 
 
 def deliver(text: str, path: Path | None) -> None:

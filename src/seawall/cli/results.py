@@ -4,10 +4,14 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from seawall.cli import options
-from seawall.cli.printing import deliver, require_new
+from seawall.cli.options import Opening
+from seawall.cli.printing import deliver, print_table
+from seawall.core.errors import InputError
+
+NOT_CONFIRMED = 3
 
 
 def predict(
@@ -24,14 +28,94 @@ def predict(
     device: options.Device = None,
 ) -> None:
     """Classify image files."""
+    from seawall.core.storage import require_new
     from seawall.recipes.predict import predict
     from seawall.report.tables import Table
 
     require_new(out)
     header = "file", "label", "class", "confidence"
-    found = predict(options.open_model(model, device, weights, mean, std, size, backbone), images, output)
+    found = predict(Opening(model, weights, mean, std, size, backbone).open(device), images, output)
     rows = [(row.file, row.label, row.name, row.confidence) for row in found]
     if as_json or (out and out.suffix.lower() == ".json"):
         deliver(json.dumps([dict(zip(header, row, strict=True)) for row in rows], indent=1) + "\n", out)
     else:
         deliver(Table(header, [list(map(str, row)) for row in rows]).csv(), out)
+
+
+def compare(
+    audits: Annotated[list[Path], Argument(help="Two or more audit folders, of the same images and threat.")],
+    out: Annotated[
+        Path | None, Option(help="A folder for the page, and the tables in Markdown, LaTeX and CSV.")
+    ] = None,
+    names: Annotated[list[str] | None, Option("--name", help="One for each audit. By default, its folder's.")] = None,
+) -> None:
+    """Put several audits side by side."""
+    from seawall.core.storage import require_vacant
+    from seawall.evaluation.result import load_audit
+    from seawall.report.comparison import comparison_tables, write_comparison
+
+    if not names:
+        names = [folder.resolve().name for folder in audits]
+        names = names if len(set(names)) == len(names) else list(map(str, audits))
+    if len(audits) < 2 or not len(names) == len(set(names)) == len(audits):
+        raise InputError("Give two or more different audits and, if you name them, a different --name for each.")
+    results = dict(zip(names, map(load_audit, audits), strict=True))
+    if out:
+        require_vacant(out)
+        write_comparison(results, out, "Comparison")
+    for table in comparison_tables(results).values():
+        print_table(table.header, table.rows, table.caption)
+    if out:
+        print(f"Report: {(out / 'report.html').resolve()}")
+
+
+def verify(
+    audit: Annotated[Path, Argument(help="An audit's folder.")],
+    model: Annotated[str | None, Option(help="By default the audited model, unless it can run code.")] = None,
+    weights: options.Weights = None,
+    backbone: options.Code = None,
+    device: options.Device = "cpu",
+) -> None:
+    """Check an audit's counterexamples against the model. Exits with status 3 if the figure is not confirmed."""
+    from seawall.evaluation.result import load_audit
+    from seawall.recipes.opening import load
+    from seawall.recipes.verify import recorded_model, verify
+    from seawall.report import wording
+
+    result = load_audit(audit)
+    stored = result.provenance.opened_with
+    weights = weights or stored.get("weights")
+    opened = load(
+        model or recorded_model(result),
+        device,
+        weights=weights,
+        mean=stored.get("mean"),
+        std=stored.get("std"),
+        backbone=backbone,
+    )
+    found = verify(result, opened)
+    rows = [
+        ("clean", wording.percent(result.clean_accuracy), wording.percent(found.clean_accuracy)),
+        (f"robust, {wording.threat(result)}", *map(wording.percent, (result.robust_accuracy, found.robust_accuracy))),
+    ]
+    print_table(("", "the audit", "this check"), rows)
+    if found.problems:
+        print("\nNot confirmed.", *found.problems, sep="\n- ")
+        raise Exit(NOT_CONFIRMED)
+    print(f"\nConfirmed: all {found.counterexamples:,} counterexamples are within the threat, and are misclassified.")
+
+
+def export(
+    model: options.Model,
+    out: Annotated[Path, Option(help="An .onnx or a .pt2 file.")],
+    weights: options.Weights = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    size: options.Size = None,
+    backbone: options.Code = None,
+) -> None:
+    """Write a model as one file that runs without seawall."""
+    from seawall.recipes.export import export
+
+    difference = export(Opening(model, weights, mean, std, size, backbone).open("cpu"), out)
+    print(f"Wrote {out}. Its scores are within {difference:.2g} of the model's.")

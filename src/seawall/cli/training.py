@@ -1,13 +1,15 @@
 """Commands that train, or that describe what can be trained."""
 
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from seawall.cli import options
-from seawall.cli.printing import deliver, print_table, require_new
+from seawall.cli.options import Opening
+from seawall.cli.printing import deliver, print_table
 from seawall.core.errors import InputError, look_up
 
 LONGEST_PRINTED = 30
@@ -43,18 +45,18 @@ def train(
     tensorboard: Annotated[Path | None, Option(help="Also write the metrics to this folder, for TensorBoard.")] = None,
     seed: options.Seed = 0,
     device: options.Device = None,
+    devices: options.Devices = 1,
 ) -> None:
     """Train a model."""
-    from seawall.recipes.train import train
     from seawall.training.runs import read_run
 
     if backbone is None and (weights or mean or std):
         raise InputError("--weights, --mean and --std describe a backbone. Name one with --backbone.")
-    train(
-        *(recipe, data, out),
+    job = partial(
+        _train,
+        *(Opening(backbone, weights, mean, std) if backbone else None, recipe, data, out),
         epochs=epochs,
         eps=eps,
-        backbone=options.open_model(backbone, "cpu", weights, mean, std, None) if backbone else None,
         paper=paper,
         settings=options.settings(changes),
         size=options.shape(size),
@@ -62,9 +64,17 @@ def train(
         device=device,
         tensorboard=tensorboard,
     )
+    if not options.run_on(devices, job):
+        return
     run = read_run(out)
     accuracy = run.kept.clean_accuracy if run.kept else 0
     print(f"Trained {recipe} in {run.seconds:.0f} s, to {accuracy:.1%} on the validation images. The run is in {out}")
+
+
+def _train(backbone: Opening | None, *arguments: Any, **named: Any) -> None:
+    from seawall.recipes.train import train
+
+    train(*arguments, backbone=backbone.open("cpu") if backbone else None, **named)
 
 
 def reproduce(
@@ -118,6 +128,7 @@ def codes(
     seed: options.Seed = 0,
 ) -> None:
     """Design an error-correcting output code, or measure one."""
+    from seawall.core.storage import require_new
     from seawall.defences.code_design import design_code
     from seawall.defences.code_search import search_code
     from seawall.defences.codes import Distances, distances, format_code, read_code

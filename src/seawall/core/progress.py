@@ -1,5 +1,6 @@
 """Progress and time left, on standard error."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,15 +15,21 @@ Update = Callable[[float, str], None]
 LOG_SECONDS = 10
 
 
+def speaks() -> bool:
+    """Of several ranks, only the first does."""
+    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
 def tell(message: str) -> None:
-    Console(stderr=True).print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if speaks():
+        Console(stderr=True).print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 @contextmanager
 def progress_bar(title: str, visible: bool = True, already: float = 0.0) -> Iterator[Update]:
     """A live bar on a terminal. In a log, where a bar would show nothing until the end, a line now and then."""
     console = Console(stderr=True)
-    if visible and console.is_terminal:
+    if visible and speaks() and console.is_terminal:
         columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         with Progress(TextColumn("{task.description}", markup=False), *columns, console=console, transient=True) as bar:
             task = bar.add_task(title, total=1)

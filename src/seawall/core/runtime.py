@@ -1,39 +1,69 @@
 """Devices, threads, modes and random streams."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from seawall.core.errors import InputError
+from seawall.core.errors import InputError, TrainingError
 
+T = TypeVar("T")
 Device = str | torch.device | None
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 
 def choose_device(wanted: Device = None) -> torch.device:
-    """The named device, or else a CUDA device where there is one."""
+    """The named device, or else a CUDA device where there is one. Each rank of a machine takes its own."""
     if wanted in (None, "auto"):
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        wanted = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(wanted)
+        if device == torch.device("cuda") and "LOCAL_RANK" in os.environ:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(device)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"Device '{wanted}' cannot be used: {str(error).splitlines()[0]}") from None
     return device
 
 
+def fits_on(device: torch.device, size: int) -> bool:
+    """Whether data of this many bytes may stay on the device."""
+    return device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 4
+
+
+def low_precision(device: torch.device, wanted: bool) -> AbstractContextManager[Any]:
+    """bfloat16, on a GPU that has it."""
+    if device.type != "cuda":
+        return nullcontext()
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    # A cached cast belongs to one graph, and a step makes several.
+    return torch.autocast("cuda", torch.bfloat16, enabled=wanted and native, cache_enabled=False)
+
+
+def within_memory(job: Callable[[], T], shrink: Callable[[], bool]) -> T:
+    """Try the job again for as long as the device runs out of memory and `shrink` can make it smaller."""
+    while True:
+        try:
+            return job()
+        except torch.OutOfMemoryError:
+            if not shrink():
+                raise TrainingError("The device ran out of memory, even on one image at a time.") from None
+        torch.cuda.empty_cache()
+
+
 def derive_seed(*keys: int) -> int:
     return int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0])
 
 
-def stream(*keys: int) -> torch.Generator:
+def stream(*keys: int, device: torch.device | None = None) -> torch.Generator:
     """A random stream that depends on its keys alone, so that work can be reordered or resumed."""
-    return torch.Generator().manual_seed(derive_seed(*keys))
+    return torch.Generator(device if device and device.type == "cuda" else "cpu").manual_seed(derive_seed(*keys))
 
 
 @contextmanager

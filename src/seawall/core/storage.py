@@ -3,12 +3,13 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
+import safetensors.numpy
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ PathLike = str | os.PathLike[str]
 VERSIONS = {
     "seawall-run": 1,
     "seawall-checkpoint": 1,
+    "seawall-seen": 1,
     "seawall-audit": 1,
     "seawall-audit-begun": 1,
     "seawall-audit-block": 1,
@@ -26,17 +28,28 @@ VERSIONS = {
 }
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "seawall"
+    return Path(os.environ.get("SEAWALL_CACHE") or default).expanduser()
+
+
+@contextmanager
+def _drafting(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.draft")
     try:
-        with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
+        yield draft
+        with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with _drafting(path) as draft:
+        # A file's name may hold bytes that are not UTF-8.
+        draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
 def encode(kind: str, fields: Mapping[str, Any]) -> str:
@@ -62,8 +75,16 @@ def read_record(kind: str, path: Path) -> dict[str, Any]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "") -> None:
-    plain = {name: value.detach().cpu().clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
-    write_atomically(path, safetensors.torch.save(plain, {"note": note}))
+    # As arrays, since safetensors would refuse tensors that share memory, and a copy might not fit in it.
+    plain = {name: value.detach().cpu().contiguous().numpy() for name, value in tensors.items()}
+    with _drafting(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode
+        try:
+            safetensors.numpy.save_file(plain, draft, {"note": note})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from None
+        draft.chmod(mode)
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
@@ -90,6 +111,11 @@ def _is_draft(path: Path) -> bool:
     return path.name.startswith(".") and path.suffix == ".draft"
 
 
+def require_new(path: Path | None) -> None:
+    if path and path.exists():
+        raise InputError(f"{path} already exists. Choose another name, or remove it.")
+
+
 def require_vacant(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(not _is_draft(path) for path in folder.iterdir())):
         raise InputError(f"{folder} already exists and is not empty. Choose another folder, or remove it.")
@@ -105,4 +131,6 @@ def publish(folder: Path) -> None:
     require_vacant(folder)
     if folder.exists():
         folder.resolve().rmdir()
+    for leftover in draft_of(folder).glob(".*"):  # of a process that was killed as it wrote
+        leftover.unlink()
     draft_of(folder).rename(folder.resolve())

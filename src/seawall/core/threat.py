@@ -34,9 +34,13 @@ def unit(rows: Tensor) -> Tensor:
     return scaled.div_(per_row(lengths(scaled).clamp_min(1e-12), rows))
 
 
+def _home(generator: torch.Generator | None) -> torch.device | None:
+    return generator.device if generator else None
+
+
 def uniform(like: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Noise in [-1, 1], drawn on the CPU so that a seed means the same on every device."""
-    return torch.empty(like.shape).uniform_(-1, 1, generator=generator).to(like)
+    """Noise in [-1, 1], drawn where the generator is."""
+    return torch.empty(like.shape, device=_home(generator)).uniform_(-1, 1, generator=generator).to(like)
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,7 @@ class L2(Threat):
         return unit(gradient * free)
 
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        noise = torch.randn(origin.shape, generator=generator).to(origin)
+        noise = torch.randn(origin.shape, generator=generator, device=_home(generator)).to(origin)
         return self.project(origin, origin + self.eps * unit(noise))
 
     def snap(self, origin: Tensor, point: Tensor) -> Tensor:

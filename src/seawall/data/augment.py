@@ -23,12 +23,12 @@ class Augmentation:
     def __call__(self, pixels: Tensor, generator: torch.Generator) -> Tensor:
         count, _, height, width = pixels.shape
         if self.flip:
-            mirrored = (torch.rand(count, generator=generator) < 0.5).to(pixels.device)
+            mirrored = (torch.rand(count, generator=generator, device=generator.device) < 0.5).to(pixels.device)
             pixels = torch.where(per_row(mirrored, pixels), pixels.flip(3), pixels)
         if self.shift:
             crops = functional.pad(pixels, [self.shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
-            top, left = torch.randint(2 * self.shift + 1, (2, count), generator=generator)
-            pixels = crops[torch.arange(count), :, top, left]
+            top, left = torch.randint(2 * self.shift + 1, (2, count), generator=generator, device=generator.device)
+            pixels = crops[torch.arange(count, device=top.device), :, top, left]
         if self.noise:
             pixels = (pixels + self.noise * uniform(pixels, generator).sign()).clamp(0, 1)
         return pixels

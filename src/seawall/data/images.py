@@ -1,5 +1,8 @@
-"""Labelled images in memory, and the checks that any pixels and labels go through."""
+"""Labelled images, and the checks that any pixels and labels go through."""
 
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +12,9 @@ from torch import Tensor
 
 from seawall.core.errors import InputError
 from seawall.core.runtime import stream
+from seawall.core.spool import joined, rows_per_chunk
 from seawall.core.storage import digest
+from seawall.data import limits
 
 # Float pipelines overshoot [0, 1] by a few rounding errors.
 RANGE_SLACK = 1e-5
@@ -38,7 +43,11 @@ class ImageSet:
         return as_floats(self.pixels[rows]), self.labels[rows]
 
     def subset(self, rows: Tensor | slice) -> "ImageSet":
-        return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
+        chunks = torch.arange(len(self))[rows].split(rows_per_chunk(self.pixels[:1].nbytes))
+        return replace(self, pixels=joined(self.pixels[chunk] for chunk in chunks), labels=self.labels[rows])
+
+    def to(self, device: torch.device) -> "ImageSet":
+        return replace(self, pixels=self.pixels.to(device), labels=self.labels.to(device))
 
     def sample(self, count: int, seed: int) -> "ImageSet":
         """A random part, in its own order. The first images would not do: files are often sorted by class."""
@@ -57,6 +66,19 @@ class ImageSet:
 
     def digest(self) -> str:
         return digest([*self.pixels.split(256), self.labels])
+
+    def fingerprints(self) -> Tensor:
+        """A 64-bit hash of each image."""
+        hashes = (hashlib.sha256(image.data).digest()[:8] for image in self.pixels.contiguous().numpy())
+        return torch.from_numpy(np.frombuffer(b"".join(hashes), "<i8").astype(np.int64))
+
+    def unseen(self, seen: Tensor) -> Tensor:
+        """Whether each image is missing from these fingerprints. Each fingerprint accounts for one copy."""
+        left, flags = Counter(seen.tolist()), []
+        for fingerprint in self.fingerprints().tolist():
+            flags.append(left[fingerprint] < 1)
+            left[fingerprint] -= 1
+        return torch.tensor(flags)
 
 
 def as_floats(pixels: Tensor) -> Tensor:
@@ -83,6 +105,7 @@ def check_pixels(values: Any) -> Tensor:
         pixels = pixels[:, None]
     if pixels.ndim != 4:
         raise InputError(f"Images must have the shape (count, channels, height, width), not {tuple(pixels.shape)}.")
+    limits.check_size(len(pixels), tuple(pixels.shape[1:]))
     if pixels.shape[1] > 4 and pixels.shape[3] in (1, 3) and pixels.shape[2] > 4:
         pixels = pixels.permute(0, 3, 1, 2)
     if pixels.dtype == torch.uint8:
@@ -115,11 +138,32 @@ def check_labels(values: Any, count: int) -> Tensor:
     labels = labels.flatten().long()
     if labels.min() < 0:
         raise InputError(f"Label {int(labels.min())} is out of range: labels start at 0.")
+    if labels.max() >= limits.MOST_CLASSES:
+        raise InputError(f"Label {int(labels.max())} is out of range: the limit is {limits.MOST_CLASSES:,} classes.")
     return labels
 
 
 def from_arrays(pixels: Any, labels: Any, class_names: tuple[str, ...] = ()) -> ImageSet:
-    checked = check_pixels(pixels)
+    return _labelled(check_pixels(pixels), labels, class_names)
+
+
+def from_chunks(chunks: Iterable[Any], labels: Any, class_names: tuple[str, ...] = ()) -> ImageSet:
+    """`labels` is read once the chunks have run out."""
+    return _labelled(joined(_checked(chunks)), labels, class_names)
+
+
+def _checked(chunks: Iterable[Any]) -> Iterator[Tensor]:
+    kinds: dict[str, None] = {}
+    for chunk in map(check_pixels, chunks):
+        kinds[f"{tuple(chunk.shape[1:])} {chunk.dtype}"] = None
+        if len(kinds) > 1:
+            raise InputError(f"The images must share one size and type, but these include {' and '.join(kinds)}.")
+        yield chunk
+    if not kinds:
+        raise InputError("There are no images.")
+
+
+def _labelled(checked: Tensor, labels: Any, class_names: tuple[str, ...]) -> ImageSet:
     images = ImageSet(checked, check_labels(labels, len(checked)), class_names)
     if class_names and (highest := int(images.labels.max())) >= len(class_names):
         raise InputError(f"Label {highest} is out of range: there are {len(class_names)} class names.")

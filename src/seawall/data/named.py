@@ -2,7 +2,6 @@
 
 import gzip
 import http.client
-import os
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from seawall.core.errors import InputError
 from seawall.core.progress import tell
+from seawall.core.storage import cache_folder
 from seawall.data.images import ImageSet, from_arrays
 
 FASHION_CLASSES = (
@@ -23,11 +23,6 @@ FASHION_CLASSES = (
 SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
 DEBIAN_DATA = Path("/usr/share/datasets")
 DOWNLOAD_ERRORS = OSError, RuntimeError, http.client.HTTPException
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "seawall"
-    return Path(os.environ.get("SEAWALL_CACHE") or default).expanduser()
 
 
 def _source(name: str) -> type:

@@ -1,8 +1,7 @@
 """One way in for every kind of data, and the rules for training, validation and test splits."""
 
 import os
-import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,12 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from seawall.core.errors import InputError, unknown
 from seawall.core.runtime import seeded
-from seawall.data import files
-from seawall.data.images import ImageSet, check_labels, check_pixels, from_arrays
+from seawall.data import arrays, folders, parquet
+from seawall.data.decoding import Shape
+from seawall.data.images import ImageSet, check_labels, from_arrays, from_chunks
 from seawall.data.named import NAMED
 
 # A name, a path, a pair of images and labels, a Dataset or a DataLoader.
@@ -28,7 +29,7 @@ FEWEST_VALIDATION_IMAGES = 100
 TEST_SHARE = 0.2
 
 
-def load_training(data: Data, shape: files.Shape | None = None) -> tuple[ImageSet, ImageSet]:
+def load_training(data: Data, shape: Shape | None = None) -> tuple[ImageSet, ImageSet]:
     """The training images and the validation images. Test images are left out."""
     if not _is_stored(data):
         return _hold_out(_from_objects(data))
@@ -42,21 +43,24 @@ def load_training(data: Data, shape: files.Shape | None = None) -> tuple[ImageSe
     return training, with_classes(_stored_splits(data, training.shape)["validation"](), training.names)
 
 
-def load_test(data: Data, shape: files.Shape | None = None, trained_on: str = "") -> ImageSet:
-    """The images to audit. Where a run, known by `trained_on`, learnt from an unsplit set: the part it left out."""
+def load_test(data: Data, shape: Shape | None = None, seen: Tensor | None = None) -> ImageSet:
+    """The images to audit. Of a stored set without splits, those that a run has `seen` are left out."""
     if not _is_stored(data):
         return _from_objects(data)
     splits = _stored_splits(data, shape)
     if held_out := splits.get("test") or splits.get("validation"):
         return held_out()
-    if "all" not in splits:
-        raise InputError(f"{data} has training images alone. Audit on images that the model has not seen.")
-    images = splits["all"]()
-    if trained_on:
-        rest, test = images.split(TEST_SHARE)
-        if _hold_out(rest)[0].digest() == trained_on:
-            return test
-    return images
+    if "all" in splits:
+        images = splits["all"]()
+        if seen is None or (unseen := images.unseen(seen)).all():
+            return images
+        if unseen.any():
+            return images.subset(unseen)
+    raise InputError(f"{data} has training images alone. Audit on images that the model has not seen.")
+
+
+def fingerprints(splits: Iterable[ImageSet]) -> Tensor:
+    return torch.cat([images.fingerprints() for images in splits])
 
 
 def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, ...] = ()) -> ImageSet:
@@ -67,10 +71,10 @@ def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, .
     if not images.class_names:
         return replace(images, class_names=names)
     numbers = tuple(map(str, range(len(names))))
-    places = {_plain(name): place for known in (numbers, aliases, names) for place, name in enumerate(known)}
-    strangers = [name for name in images.class_names if _plain(name) not in places]
+    places = {folders.plain(name): place for known in (numbers, aliases, names) for place, name in enumerate(known)}
+    strangers = [name for name in images.class_names if folders.plain(name) not in places]
     if not strangers:
-        labels = torch.tensor([places[_plain(name)] for name in images.class_names])[images.labels]
+        labels = torch.tensor([places[folders.plain(name)] for name in images.class_names])[images.labels]
         return ImageSet(images.pixels, labels, names)
     if names != numbers:
         raise unknown("class", strangers[0], names)
@@ -80,11 +84,6 @@ def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, .
             "in order. Name each class's folder by the model's number for it."
         )
     return replace(images, from_folders=False)
-
-
-def _plain(name: str) -> str:
-    """macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", name)
 
 
 def _hold_out(images: ImageSet) -> tuple[ImageSet, ImageSet]:
@@ -99,14 +98,16 @@ def _is_stored(data: Data) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def _stored_splits(data: Data, shape: files.Shape | None) -> dict[str, Callable[[], ImageSet]]:
+def _stored_splits(data: Data, shape: Shape | None) -> dict[str, Callable[[], ImageSet]]:
     if data in NAMED:
         return {"train": partial(NAMED[data], True), "test": partial(NAMED[data], False)}
     path = Path(data).expanduser()
-    if path.is_dir():
-        return {split: partial(files.read_class_folders, at, shape) for split, at in files.folder_splits(path).items()}
-    if path.is_file():
-        return {split: partial(files.read_arrays, path, end) for split, end in files.array_splits(path).items()}
+    if path.is_file() and path.suffix.lower() not in parquet.SUFFIXES:
+        return {split: partial(arrays.read, path, ending) for split, ending in arrays.splits(path).items()}
+    if path.exists():
+        if tables := folders.files_below(path, parquet.SUFFIXES):
+            return {split: partial(parquet.read, some, shape) for split, some in parquet.splits(path, tables).items()}
+        return {split: partial(folders.read, place, shape) for split, place in folders.splits(path).items()}
     raise InputError(f"{unknown('data set', data, NAMED)} There is no such file or folder either.")
 
 
@@ -127,6 +128,8 @@ def _from_objects(data: Data) -> ImageSet:
 
 
 def _pair(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):  # as Hugging Face's sets give them
+        item = [item[key] for keys in (parquet.IMAGE_COLUMNS, parquet.LABEL_COLUMNS) for key in keys if key in item]
     if not isinstance(item, tuple | list) or len(item) < 2:
         raise InputError(f"Each item of the data must be a pair (image, label), not {type(item).__name__}.")
     return item[0], item[1]
@@ -138,15 +141,14 @@ def _as_batch(item: Any) -> tuple[Any, Any]:
 
 
 def _from_batches(batches: Iterable[Any], dataset: object) -> ImageSet:
-    pixels, labels = [], []
+    labels: list[int] = []
+
+    def chunks() -> Iterator[Any]:
+        for pixels, classes in map(_pair, batches):
+            labels.extend(check_labels(classes, len(pixels)).tolist())
+            yield pixels
+
     with seeded(0):
-        for batch, classes in map(_pair, batches):
-            pixels.append(check_pixels(batch))
-            labels.append(check_labels(classes, len(pixels[-1])))
-    if not pixels:
-        raise InputError("There are no images.")
-    if len(shapes := {tuple(batch.shape[1:]) for batch in pixels}) > 1:
-        raise InputError(f"The images must share one size, but these include {sorted(shapes)[:3]}.")
-    images = from_arrays(torch.cat(pixels), torch.cat(labels), tuple(map(str, getattr(dataset, "classes", ()))))
+        images = from_chunks(chunks(), labels, tuple(map(str, getattr(dataset, "classes", ()))))
     # torchvision's folder sets number whichever classes they find.
     return replace(images, from_folders=hasattr(dataset, "find_classes"))

@@ -16,6 +16,9 @@ class Sine(nn.Module):
     def __init__(self, dimension: int) -> None:
         super().__init__()
         self.layer = nn.Linear(dimension, dimension)
+        # A gentle contraction. From random weights, the regularisers settle on a field that is not stable.
+        self.layer.weight.detach().copy_(0.02 * torch.eye(dimension))
+        self.layer.bias.detach().zero_()
 
     def forward(self, time: Time, state: Tensor) -> Tensor:
         return torch.addmm(self.layer.bias, state, self.layer.weight.T, beta=-1, alpha=-1).sin()

@@ -61,6 +61,11 @@ class Flow(nn.Module):
             return state
         if self.solver == "fitted":
             return runge_kutta(self.field, state, start, end, math.ceil(self.steps * (end - start) / self.time - 1e-9))
+        if self.solver == "unrolled euler":
+            size = (end - start) / self.steps
+            for step in range(self.steps):
+                state = state + size * self.field(start + step * size, state)
+            return state
         solve = torchdiffeq.odeint_adjoint if self.solver.startswith("adjoint") else torchdiffeq.odeint
         method, times = self.solver.removeprefix("adjoint-"), state.new_tensor([start, end])
         try:
@@ -70,6 +75,12 @@ class Flow(nn.Module):
         except AssertionError as error:
             raise _too_stiff(str(error)[:60]) from None
         return path[-1]
+
+    def unroll(self) -> None:
+        """Swap torchdiffeq's solver for plain steps, which can be exported."""
+        if self.solver != "fitted":
+            self.steps = round(self.time / FIXED["step_size"]) or 1
+            self.solver = "unrolled euler" if self.solver == "euler" else "fitted"
 
     @torch.no_grad()
     def fit(self, states: Tensor) -> None:

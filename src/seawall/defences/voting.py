@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from seawall.core.surface import LINEAR, Scores, Surface
+from seawall.nets.grouped import each_output
 
 
 def _vote(logits: Tensor) -> Tensor:
@@ -15,13 +15,13 @@ def _vote(logits: Tensor) -> Tensor:
 class SoftVoting(nn.Module):
     """Scores each class by the sum of the members' probabilities."""
 
-    def __init__(self, networks: Sequence[nn.Module]) -> None:
+    def __init__(self, networks: Sequence[nn.Module], alike: bool = False) -> None:
         super().__init__()
-        self.members = nn.ModuleList(networks)
+        self.members, self.alike = nn.ModuleList(networks), alike
 
     def logits(self, pixels: Tensor) -> Tensor:
         """(members, batch, classes)."""
-        return torch.stack([member(pixels) for member in self.members])
+        return each_output(list(self.members), pixels, self.alike)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return _vote(self.logits(pixels))

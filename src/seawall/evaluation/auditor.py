@@ -1,7 +1,9 @@
 """Runs a protocol over all blocks of images and all radii, and sums up."""
 
 import time
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import cattrs
@@ -10,7 +12,9 @@ from torch import Tensor
 
 from seawall.core import storage
 from seawall.core.progress import Update
-from seawall.core.runtime import seeded, stream
+from seawall.core.ranks import Ranks
+from seawall.core.runtime import seeded, stream, within_memory
+from seawall.core.spool import Spool
 from seawall.core.threat import Threat
 from seawall.data.images import ImageSet
 from seawall.evaluation import sanity
@@ -24,7 +28,9 @@ from seawall.evaluation.statistics import binomial_interval
 from seawall.models.subject import Subject
 
 # Images are audited in blocks, so that working memory does not grow with their number.
-BLOCK_PIXELS, SMALLEST_BLOCK, LARGEST_BLOCK = 2**22, 32, 1000
+BLOCK_PIXELS, SMALLEST_BLOCK, LARGEST_BLOCK = 2**22, 32, 500
+GPU_BLOCK_SCALE = 10
+BLOCK = "block-{}-of-{}.safetensors"
 DESCRIBED_IMAGES = 500
 
 
@@ -36,6 +42,7 @@ class Brief:
     protocol: Protocol
     effort: str
     seed: int
+    ranks: Ranks
 
 
 @dataclass
@@ -64,83 +71,110 @@ class Verdicts:
 
 @dataclass
 class Account:
-    """All that a resumed audit needs to know of the blocks before, beside their verdicts."""
+    """All that an audit knows of some images, beside their verdicts."""
 
     record: Record = field(default_factory=Record)
     passes: int = 0
     seconds: float = 0.0
     clean_seconds: float = 0.0
 
+    def absorb(self, other: "Account") -> None:
+        self.record.absorb(other.record)
+        self.passes += other.passes
+        self.seconds += other.seconds
+        self.clean_seconds += other.clean_seconds
+
+
+def _update_job(update: Update, job: int, jobs: int, done: float, status: str) -> None:
+    update((job + done) / jobs, status)
+
 
 class Auditor:
     def __init__(self, subject: Subject, surrogates: list[Subject], images: ImageSet, brief: Brief) -> None:
         self.subject, self.surrogates, self.images, self.brief = subject, surrogates, images, brief
         self.account, self.tensors = Account(), dict[str, Tensor]()
+        self._started = time.monotonic()
         self.steadiness = sanity.check_steadiness(subject, images.batch(slice(4))[0], self.account.record)
-        self._clock = time.monotonic()
         if brief.protocol.name != "seawall" and subject.offered():
             words = f"This defence can mask gradients, so the {brief.protocol.name} protocol may overrate it."
             self.account.record.find("protocol", f"{words} Publish the default protocol's figure.", doubt=True)
+        self.account.passes = self._take_passes()
 
     def run(self, deadline: float, update: Update, folder: Path | None = None) -> None:
         """With a folder, each finished block is stored there, and blocks that are there already are not repeated."""
-        size = min(LARGEST_BLOCK, max(SMALLEST_BLOCK, BLOCK_PIXELS // self.subject.sample[0].numel()))
-        blocks = torch.arange(len(self.images)).tensor_split(-(-len(self.images) // size))
-        for number, block in enumerate(blocks):
-            path = folder and folder / f"block-{number}.safetensors"
+        ranks, blocks = self.brief.ranks, torch.arange(len(self.images)).tensor_split(self._block_count(folder))
+        mine = ranks.mine(len(blocks))
+
+        def work(number: int) -> tuple[dict[str, Tensor], Account]:
+            path = folder / BLOCK.format(number, len(blocks)) if folder and len(blocks) > 1 else None
             if path and path.exists():
                 verdicts, note = storage.read_tensors(path)
-                self._settle()
-                self.account = cattrs.structure(storage.decode("seawall-audit-block", note, path), Account)
-            else:
-                with seeded(self.brief.seed, number):
-                    verdicts = vars(self._audit_block(block, number, len(blocks), deadline, update))
-                self._settle()
-                if path and len(blocks) > 1:
-                    note = storage.encode("seawall-audit-block", cattrs.unstructure(self.account))
-                    storage.write_tensors(path, verdicts, note)
+                return verdicts, cattrs.structure(storage.decode("seawall-audit-block", note, path), Account)
+            place = mine.index(number), len(mine)
+            job = partial(self._audit_block, blocks[number], number, place, deadline, update)
+            verdicts, account = within_memory(job, self.subject.halve_batch)
+            if path:
+                storage.write_tensors(
+                    path, verdicts, storage.encode("seawall-audit-block", cattrs.unstructure(account))
+                )
+            return verdicts, replace(account, seconds=0)  # this process's own clock covers it
+
+        spools: dict[str, Spool] = defaultdict(Spool)
+        for verdicts, account in ranks.in_order(len(blocks), work):
+            self.account.absorb(account)
             for name, values in verdicts.items():
-                if not number:
-                    self.tensors[name] = torch.empty(len(self.images), *values.shape[1:], dtype=values.dtype)
-                self.tensors[name][block] = values.cpu()
+                spools[name].append(values)
+        self.tensors = {name: spool.finish() for name, spool in spools.items()}
 
-    def _settle(self) -> None:
-        """Move the passes and the time since the last call to the account."""
+    def _block_count(self, folder: Path | None) -> int:
+        """A resumed audit keeps its blocks, whatever its device and its number of ranks."""
+        if stored := folder and next(folder.glob(BLOCK.format("*", "*")), None):
+            return int(stored.stem.rpartition("-")[2])
+        scale, count = 1 if self.subject.device.type == "cpu" else GPU_BLOCK_SCALE, len(self.images)
+        size = max(SMALLEST_BLOCK, scale * min(LARGEST_BLOCK, self._images_in(BLOCK_PIXELS)))
+        return max(-(-count // size), min(self.brief.ranks.size, count // SMALLEST_BLOCK))
+
+    def _images_in(self, pixels: int) -> int:
+        return max(2, pixels // self.subject.sample[0].numel())
+
+    def _take_passes(self) -> int:
+        passes = 0
         for model in self.subject, *self.surrogates:
-            self.account.passes += model.passes
-            model.passes = 0
-        now = time.monotonic()
-        self.account.seconds, self._clock = self.account.seconds + now - self._clock, now
+            passes, model.passes = passes + model.passes, 0
+        return passes
 
-    def _audit_block(self, block: Tensor, number: int, blocks: int, deadline: float, update: Update) -> Verdicts:
-        subject, brief = self.subject, self.brief
-        origin, labels = (part.to(subject.device) for part in self.images.batch(block))
-        started = time.monotonic()
-        clean = subject.deployed(origin)
-        depth = subject.rounding_depth(clean) + 2 * self.steadiness.noise
-        self.account.clean_seconds += time.monotonic() - started
-        ledger = Ledger.start(brief.threats[0], subject.deployed, origin, labels, predictions(clean), depth)
-        verdicts = Verdicts.before_attacks(ledger)
+    def _audit_block(
+        self, block: Tensor, number: int, place: tuple[int, int], deadline: float, update: Update
+    ) -> tuple[dict[str, Tensor], Account]:
+        """`place` says how many of this rank's blocks come before this one, and how many it has."""
+        subject, brief, account, started = self.subject, self.brief, Account(), time.monotonic()
         threats = [threat for threat in brief.threats if threat.eps > 0]
-        jobs = blocks * len(threats)
-        for index, threat in enumerate(threats):
-            if index:
-                ledger.shrink(threat)
-            job, now = number * len(threats) + index, time.monotonic()
-            campaign = Campaign(
-                *(subject, self.surrogates, ledger, clean, subject.scores, self.account.record),
-                seed=brief.seed,
-                generator=stream(brief.seed, job),
-                largest_radius=not index,
-                randomised=self.steadiness.randomised,
-                deadline=now + (deadline - now) / (jobs - job),
-                update=lambda done, status, job=job: update((job + done) / jobs, status),  # type: ignore[misc]
-            )
-            if ledger.open.any() or not index:
-                brief.protocol(campaign, EFFORTS[brief.effort])
-                self._close(campaign)
-            verdicts.enter(ledger)
-        return verdicts
+        with seeded(brief.seed, number):
+            origin, labels = (part.to(subject.device) for part in self.images.batch(block))
+            clean = subject.deployed(origin)
+            depth = subject.rounding_depth(clean) + 2 * self.steadiness.noise
+            account.clean_seconds = time.monotonic() - started
+            ledger = Ledger.start(brief.threats[0], subject.deployed, origin, labels, predictions(clean), depth)
+            verdicts = Verdicts.before_attacks(ledger)
+            for index, threat in enumerate(threats):
+                if index:
+                    ledger.shrink(threat)
+                job, jobs, now = place[0] * len(threats) + index, place[1] * len(threats), time.monotonic()
+                campaign = Campaign(
+                    *(subject, self.surrogates, ledger, clean, subject.scores, account.record),
+                    seed=brief.seed,
+                    generator=stream(brief.seed, number * len(threats) + index),
+                    largest_radius=not index,
+                    randomised=self.steadiness.randomised,
+                    deadline=now + (deadline - now) / (jobs - job),
+                    update=partial(_update_job, update, job, jobs),
+                )
+                if ledger.open.any() or not index:
+                    brief.protocol(campaign, EFFORTS[brief.effort])
+                    self._close(campaign)
+                verdicts.enter(ledger)
+        account.passes, account.seconds = self._take_passes(), time.monotonic() - started
+        return {name: values.cpu() for name, values in vars(verdicts).items()}, account
 
     def _close(self, campaign: Campaign) -> None:
         ledger = campaign.ledger
@@ -160,10 +194,10 @@ class Auditor:
         sanity.check_verdicts(verdicts.clean_predictions, images.labels, classes, nan_images, record)
         standing = {threat.eps: int((verdicts.broken_at > threat.eps).sum()) for threat in reversed(brief.threats)}
         curve = [CurvePoint(eps, left / count, binomial_interval(left, count)) for eps, left in standing.items()]
-        described = torch.linspace(0, count - 1, min(count, DESCRIBED_IMAGES)).long()
+        described = torch.linspace(0, count - 1, min(count, DESCRIBED_IMAGES, self._images_in(BLOCK_PIXELS))).long()
         clean, labels = images.batch(described)
-        details = self.subject.describe(clean, verdicts.adversarial[described], labels)
-        self._settle()
+        describe = partial(self.subject.describe, clean, verdicts.adversarial[described], labels)
+        details = brief.ranks.decide(describe)
         names = images.class_names[:classes]
         return AuditResult(
             clean_accuracy=int(correct.sum()) / count,
@@ -181,8 +215,8 @@ class Auditor:
             seed=brief.seed,
             float_only_breaks=int((correct & ~robust & ~verdicts.eight_bit).sum()),
             nan_images=nan_images,
-            passes=self.account.passes,
-            seconds=self.account.seconds,
+            passes=self.account.passes + self._take_passes(),
+            seconds=self.account.seconds + time.monotonic() - self._started,
             seconds_per_image=self.account.clean_seconds / count,
             curve=curve,
             stages=[stage for stage in record.stages.values() if stage.passes or stage.withstood is not None],

@@ -34,7 +34,7 @@ class Guide:
 
 @dataclass
 class Record:
-    """What an audit gathers over all its blocks of images."""
+    """What an audit has found, and what that cost."""
 
     stages: dict[str, Stage] = field(default_factory=dict)
     findings: dict[str, str] = field(default_factory=dict)
@@ -45,6 +45,20 @@ class Record:
         """Keep the first finding of each kind."""
         self.findings.setdefault(f"{kind} {doubt}", words)
         self.reliable &= not doubt
+
+    def bill(self, stage: Stage) -> None:
+        old = self.stages.get(stage.name, Stage(stage.name))
+        withstood = old.withstood if stage.withstood is None else (old.withstood or 0) + stage.withstood
+        totals = old.broke + stage.broke, old.passes + stage.passes, old.seconds + stage.seconds
+        self.stages[stage.name] = Stage(stage.name, *totals, withstood)
+
+    def absorb(self, other: "Record") -> None:
+        for stage in other.stages.values():
+            self.bill(stage)
+        for kind, words in other.findings.items():
+            self.findings.setdefault(kind, words)
+        self.reliable &= other.reliable
+        self.cut_short |= other.cut_short
 
 
 @dataclass
@@ -91,13 +105,8 @@ class Campaign:
         self._status, self._standing = name, len(self.open_images())
         started, passes, standing = time.monotonic(), self._passes(), int(self.ledger.standing.sum())
         yield
-        before = self.record.stages.get(name, Stage(name))
-        self.record.stages[name] = replace(
-            before,
-            broke=before.broke + standing - int(self.ledger.standing.sum()),
-            passes=before.passes + self._passes() - passes,
-            seconds=before.seconds + time.monotonic() - started,
-        )
+        broke = standing - int(self.ledger.standing.sum())
+        self.record.bill(Stage(name, broke, self._passes() - passes, time.monotonic() - started))
 
     def run(
         self, attack: Attack, guide: Guide, images: Tensor, targets: Tensor | None = None, start: Tensor | None = None
@@ -129,8 +138,7 @@ class Campaign:
                 new = ~right & ledger.standing[images]
                 ledger.submit(images[new], points[new])
         if self.largest_radius:
-            stage = self.record.stages[name]
-            self.record.stages[name] = replace(stage, withstood=(stage.withstood or 0) + withstood)
+            self.record.bill(Stage(name, withstood=withstood))
 
     def _runs(self, rows: Tensor) -> tuple[Tensor, ...]:
         return rows.tensor_split(-(-len(rows) // self.subject.rows_per_run)) if len(rows) else ()

@@ -68,6 +68,8 @@ class Pilot:
                 scores = surface(pixels, self.labels).guide
                 margin = -lead(scores, self.labels, self.targets).sum()
                 (gradient,) = torch.autograd.grad(margin + 0 * pixels.sum(), pixels)
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, TypeError):  # NumPy refuses a tensor that needs a gradient; some steps have no backward
             return None
         damaged = int((~gradient.isfinite()).flatten(1).any(1).sum())

@@ -17,6 +17,7 @@ from seawall.models.subject import Subject
 @dataclass(frozen=True)
 class Provenance:
     model: str  # as its user named it, or its type
+    opened_with: dict[str, Any]
     parameters: int
     weights: str  # SHA-256 of the parameters and buffers
     data: str  # SHA-256 of the pixels and labels
@@ -45,6 +46,7 @@ def weights_digest(subject: Subject) -> str:
 def take_provenance(subject: Subject, images: ImageSet, settings: dict[str, Any]) -> Provenance:
     return Provenance(
         model=about(subject.model).source or getattr(subject.model, "__name__", type(subject.model).__name__),
+        opened_with=about(subject.model).opened_with,
         parameters=sum(tensor.numel() for tensor in subject.loan.tensors() if isinstance(tensor, torch.nn.Parameter)),
         weights=weights_digest(subject),
         data=images.digest(),

@@ -48,6 +48,8 @@ def unmask(subject: Subject, pixels: Tensor) -> list[Guide]:
     for bypass, name in (True, "network behind the preprocessing"), (False, "restored gradients"):
         try:
             mode, deployed = Unmasked(subject, bypass, None).trace(pixels)
+        except torch.OutOfMemoryError:
+            raise
         except Exception:  # arbitrary code may object to being watched; then there is no such guide
             continue
         doubt = "" if mode.exact else APPROXIMATED

@@ -16,7 +16,7 @@ from seawall.core.progress import tell
 from seawall.core.runtime import workers
 from seawall.data.images import ImageSet
 from seawall.data.named import NAMED
-from seawall.data.sources import load_test, load_training
+from seawall.data.sources import fingerprints, load_test, load_training
 from seawall.evaluation.result import AuditResult
 from seawall.recipes.audit import audit
 from seawall.recipes.backbones import Given, open_backbone
@@ -60,7 +60,7 @@ class Lab:
 
     @cached_property
     def test(self) -> ImageSet:
-        return load_test(self.data, self.splits[0].shape, self.splits[0].digest())
+        return load_test(self.data, self.splits[0].shape, fingerprints(self.splits))
 
     @property
     def colour(self) -> bool:
@@ -119,15 +119,15 @@ class Lab:
         plan = self.plan(replace(trainee, backbone=None))
         phase = plan.phases()[0]
         trainer = Trainer(phase.part(plan.build()).to(self.device), phase, self.splits[0], SEED)
-        tried = range(min(len(trainer.learners), torch.get_num_threads()))
+        pupils = trainer.team.pupils
+        tried = pupils[: torch.get_num_threads()]
         with workers(len(tried), self.device) as mapper, torch.enable_grad():
             for step in range(repeats + 1):
                 if step == 1:
                     started = time.monotonic()
-                list(mapper(lambda learner: trainer.teach(0, learner), tried))
-        return (time.monotonic() - started) / repeats * len(trainer.learners) / len(tried), plan.recipe.schedule.steps(
-            len(self.splits[0])
-        )
+                list(mapper(lambda pupil: float(pupil.teach(0, float("inf"))), tried))
+        seconds = (time.monotonic() - started) / repeats * len(pupils) / len(tried)
+        return seconds, plan.recipe.schedule.steps(len(self.splits[0]))
 
     def given_time(self, trainee: Trainee, seconds: float) -> Trainee:
         """With as many epochs as fit in this time. A run that has begun keeps the number it began with."""

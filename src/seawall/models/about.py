@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,8 @@ class About:
     shape: tuple[int, int, int] | None = None  # (channels, height, width)
     class_names: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()  # a second name for each class, such as its WordNet ID
-    trained_on: str = ""  # the digest of a run's training images
+    opened_with: dict[str, Any] = field(default_factory=dict)  # the weights, mean and std that the user gave
+    seen: Tensor | None = field(default=None, repr=False)  # the fingerprints of a run's training and validation images
     plan: Any = None  # a run's
     metrics: list[dict[str, Any]] = field(default_factory=list)  # of a run's training
 

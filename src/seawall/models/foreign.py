@@ -1,6 +1,7 @@
 """Models from outside seawall: `file.py:function`, `torchvision:NAME`, `timm:NAME`, or a torch.export file."""
 
 import importlib.util
+import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from seawall.nets.normalise import PerChannel
 
 FORMS = "a run's folder, file.py:function, torchvision:NAME, timm:NAME or a .pt2 file from torch.export"
 IMAGENET_CLASSES = 1000
+CLASSES_FILE = "classes.json"
 
 
 @dataclass(frozen=True)
@@ -103,15 +105,16 @@ class _Function(nn.Module):
 
 
 def _exported(path: Path) -> Foreign:
-    names = {"classes.txt": ""}
+    names = {CLASSES_FILE: ""}
     try:
-        program = torch.export.load(path, extra_files=names)
+        with path.open("rb") as file:
+            program = torch.export.load(file, extra_files=names)
     except Exception as error:  # it raises many kinds, for a file that is not what it expects
         raise InputError(f"{path} is not a whole torch.export file: {error}") from None
     batch, *shape = program.example_inputs[0][0].shape if program.example_inputs else (0,)
     if batch and not program.range_constraints:
         raise InputError(f"{path} takes batches of {batch} alone. Export it with a dynamic first dimension.")
-    known = About(shape=tuple(shape) or None, class_names=tuple(names["classes.txt"].splitlines()))
+    known = About(shape=tuple(shape) or None, class_names=tuple(json.loads(names[CLASSES_FILE] or "[]")))
     return Foreign(program.module(), known)
 
 

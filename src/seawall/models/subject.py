@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from seawall.core.errors import InputError, require_positive
-from seawall.core.runtime import Device, choose_device, seeded
+from seawall.core.runtime import Device, choose_device, seeded, within_memory
 from seawall.core.surface import DescribesItself, OffersSurfaces, Scores, Surface
 from seawall.data.images import ImageSet
 from seawall.data.sources import with_classes
@@ -76,7 +76,7 @@ class Subject:
 
     @property
     def rows_per_run(self) -> int:
-        return max(self.batch_size, RUN_PIXELS // self.sample[0].numel())
+        return max(self.batch_size, RUN_PIXELS * (1 if self.device.type == "cpu" else 64) // self.sample[0].numel())
 
     def match_labels(self, images: ImageSet) -> ImageSet:
         """The images, once their labels are sure to be this model's class numbers."""
@@ -111,7 +111,14 @@ class Subject:
         return self.batched(lambda batch: self.rescale(self.raw(batch, torch.contiguous_format)), pixels)
 
     def batched(self, function: Callable[[Tensor], Tensor], pixels: Tensor) -> Tensor:
-        return torch.cat([function(batch) for batch in pixels.tensor_split(-(-len(pixels) // self.batch_size))])
+        def run() -> Tensor:
+            return torch.cat([function(batch) for batch in pixels.tensor_split(-(-len(pixels) // self.batch_size))])
+
+        return within_memory(run, self.halve_batch)
+
+    def halve_batch(self) -> bool:
+        self.batch_size //= 2
+        return self.batch_size > 0
 
     def offered(self) -> dict[str, Surface]:
         """The surfaces that the model offers of its own accord."""

@@ -13,6 +13,7 @@ import torch
 from seawall.core import storage
 from seawall.core.errors import InputError, look_up, require_positive, require_whole
 from seawall.core.progress import progress_bar, tell
+from seawall.core.ranks import together
 from seawall.core.runtime import Device
 from seawall.core.surface import SitsOnBackbone
 from seawall.core.threat import Eps, Threat, make_threat
@@ -28,6 +29,7 @@ from seawall.models.about import about
 from seawall.models.outputs import Key
 from seawall.models.subject import Calling, Model, Subject, borrowed
 from seawall.nets.normalise import PerChannel
+from seawall.training import runs
 
 BEGUN = "begun.json"
 
@@ -42,6 +44,7 @@ def audit(
     *,
     out: storage.PathLike | None = None,
     n: int | None = None,
+    split_of: storage.PathLike | None = None,
     minutes: float | None = None,
     surrogates: Sequence[Model] = (),
     protocol: str | Protocol = "seawall",
@@ -50,6 +53,7 @@ def audit(
     output: Key = None,
     device: Device = None,
     batch_size: int | None = None,
+    distributed: bool | None = None,
     progress: bool = True,
 ) -> AuditResult:
     """Attack a classifier, and count the images that it gets right whatever the attacks do within `eps`.
@@ -61,34 +65,39 @@ def audit(
         eps: The radius in pixel units, such as 0.03 or "8/255". Several values give an accuracy curve.
         out: A folder for the result and its report. The same call again resumes the audit, or loads it.
         n: Audit a random sample of this many images.
+        split_of: A run's folder. Audit on the images that it held out, at its image size.
         minutes: Stop attacking after this long. The result is then labelled as cut short.
         surrogates: Other models for the same task, whose gradients may guide the attacks.
         protocol: "seawall", "autoattack" or "ecoc-paper".
         mean, std: The normalisation that the model and the surrogates expect.
         output: The position or name of the scores, where the model returns several tensors.
         device: Run a copy of the model on this device. By default, it runs where it is.
+        distributed: Share the images among the ranks. By default, under torchrun, unless you made the process group.
     """
     look_up("effort", effort, EFFORTS)
     require_whole(seed=seed, n=n, batch_size=batch_size)
     require_positive(n=n, minutes=minutes, batch_size=batch_size)
     deadline = time.monotonic() + 60 * (minutes or math.inf)
     attacks = look_up("protocol", protocol, PROTOCOLS) if isinstance(protocol, str) else protocol
-    brief = Brief(_threats(norm, eps), attacks, effort, int(seed))
-    folder = None if out is None else Path(out).expanduser()
+    threats, folder = _threats(norm, eps), None if out is None else Path(out).expanduser()
     if folder and not (folder / RECORD).exists():
         storage.require_vacant(folder)
     with torch.inference_mode(False):
-        images = _images_for(model, data).sample(n or 2**62, seed)
+        images = _images_for(model, data, split_of).sample(n or 2**62, seed)
 
-    with borrowed(model, images, Calling(mean, std, output, device, batch_size), seed) as subject:
-        images = subject.match_labels(images)
+    calling = Calling(mean, std, output, device, batch_size)
+    with together(distributed) as ranks, borrowed(model, images, calling, seed) as subject:
+        images, brief = subject.match_labels(images), Brief(threats, attacks, effort, int(seed), ranks)
         companions = subject.companions([surrogates] if callable(surrogates) else surrogates)
         provenance = take_provenance(subject, images, _settings(brief, minutes, subject, companions))
-        if folder and (finished := _open_folder(folder, provenance)):
+        if folder and ranks.decide(lambda: _open_folder(folder, provenance)):
             if progress:
                 tell(f"{folder} already holds this audit.")
-            return finished
+            return load_audit(folder)
         auditor = Auditor(subject, companions, images, brief)
+        if (seen := about(model).seen) is not None and (known := int((~images.unseen(seen)).sum())) > len(images) / 20:
+            words = f"{known} of the {len(images)} images were used in training, so new images may fare worse."
+            auditor.account.record.find("seen", words)
         with progress_bar("Auditing", progress) as update:
             auditor.run(deadline, update, folder and storage.draft_of(folder))
         result = auditor.result(provenance)
@@ -97,8 +106,8 @@ def audit(
         if isinstance(subject.model, SitsOnBackbone) and brief.protocol.name == "seawall":
             (backbone,) = subject.companions([subject.model.undefended()])
             result = _beside_backbone(result, Auditor(backbone, [], images, brief), deadline, progress)
-    if folder:
-        _publish(result, folder)
+        if folder:
+            ranks.decide(lambda: _publish(result, folder))
     return result
 
 
@@ -125,11 +134,14 @@ def _threats(norm: str, eps: Eps | Iterable[Eps]) -> list[Threat]:
     return sorted({make_threat(norm, value) for value in values}, key=lambda threat: -threat.eps)
 
 
-def _images_for(model: Model, data: Data) -> ImageSet:
+def _images_for(model: Model, data: Data, split_of: storage.PathLike | None) -> ImageSet:
     """A model that seawall opened knows its image size and its class names; one that it trained, its images too."""
     known = about(model)
-    images = load_test(data, known.shape, known.trained_on)
-    if known.trained_on and images.shape != known.shape:
+    shape, seen = known.shape, known.seen
+    if split_of:
+        shape, seen = runs.read_run(split_of).plan.inputs.shape, runs.read_seen(Path(split_of).expanduser())
+    images = load_test(data, shape, seen)
+    if known.plan and images.shape != known.shape:
         raise InputError(f"The model takes images of shape {known.shape}, but these have shape {images.shape}.")
     return with_classes(images, known.class_names, known.aliases) if known.class_names else images
 
@@ -151,19 +163,18 @@ def _settings(brief: Brief, minutes: float | None, subject: Subject, companions:
     }
 
 
-def _open_folder(folder: Path, provenance: Provenance) -> AuditResult | None:
-    """The finished audit, if the folder has it. A folder with another audit, finished or not, is refused."""
-    draft, finished = storage.draft_of(folder), None
-    if (folder / RECORD).exists():
-        finished = load_audit(folder)
-        place, stored = folder, finished.provenance
+def _open_folder(folder: Path, provenance: Provenance) -> bool:
+    """Whether the folder has this audit, finished. A folder with another audit, finished or not, is refused."""
+    draft, finished = storage.draft_of(folder), (folder / RECORD).exists()
+    if finished:
+        place, stored = folder, load_audit(folder).provenance
     elif any(draft.glob("block-*")):
         place, stored = draft, cattrs.structure(storage.read_record("seawall-audit-begun", draft / BEGUN), Provenance)
     else:
         if not (draft / BEGUN).exists():
             storage.require_vacant(draft)
         storage.write_atomically(draft / BEGUN, storage.encode("seawall-audit-begun", cattrs.unstructure(provenance)))
-        return None
+        return False
     if changes := ", ".join(provenance.differences(stored)):
         raise InputError(
             f"{place} holds another audit (it differs in: {changes}). Choose another folder, or remove it."

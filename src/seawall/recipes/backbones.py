@@ -6,7 +6,7 @@ from torch import nn
 
 from seawall.core.runtime import seeded
 from seawall.core.storage import digest
-from seawall.data.files import Shape
+from seawall.data.decoding import Shape
 from seawall.models.about import about
 from seawall.models.foreign import is_library
 from seawall.models.surgery import take_apart

@@ -87,7 +87,7 @@ def _ecoc(task: Task, method: Method, schedule: Schedule, network: str = "cnn", 
 
 def ecoc(task: Task) -> Recipe:
     """ECOC(16,1), with no adversarial examples."""
-    schedule = Schedule(task.epochs(10), 128, 3e-3, muon_lr=0.02, weight_decay=0.02)
+    schedule = Schedule(task.epochs(6), 128, 3e-3, muon_lr=0.02, weight_decay=0.02)
     return _ecoc(task, Method("hinge"), schedule, noise=0.1 if task.colour else 0.25)
 
 
@@ -103,7 +103,7 @@ def _ecoc_adversarial(task: Task, objective: str, clean_weight: float = 0.0) -> 
         method = Method(objective, task.bound(), attack_steps=2, step_size=1 / 3, eps_warmup=0, linear_attack=False)
     elif task.bound() >= WIDE_EPS:
         method = replace(method, attack_steps=5, step_size=0.36)
-    return _ecoc(task, method, Schedule(task.epochs(6), 128, 3e-3, muon_lr=0.02, weight_decay=0.02, checks=6))
+    return _ecoc(task, method, Schedule(task.epochs(5), 128, 3e-3, muon_lr=0.02, weight_decay=0.02, checks=5))
 
 
 def ecoc_indadvt(task: Task) -> Recipe:

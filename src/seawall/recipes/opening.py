@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from seawall.core import storage
@@ -41,9 +42,14 @@ def load(
         raise InputError("Give mean and std together.")
     with seeded(0):
         opened = open_foreign(str(source), None if weights is None else Path(weights).expanduser())
-    model, known = opened.model, replace(opened.known, shape=size or opened.known.shape)
+    given = {"weights": weights and str(weights), "mean": _listed(mean), "std": _listed(std)}
+    model, known = opened.model, replace(opened.known, shape=size or opened.known.shape, opened_with=given)
     if mean is None:
         mean, std = opened.mean, opened.std
     if mean is not None and std is not None:
         model = nn.Sequential(Normalise(mean, std), model)
     return label(model.to(chosen), known)
+
+
+def _listed(values: PerChannel | None) -> list[float] | None:
+    return None if values is None else torch.as_tensor(values, dtype=torch.float64).flatten().tolist()

@@ -8,7 +8,8 @@ import torch
 
 from seawall.core.errors import InputError
 from seawall.core.progress import progress_bar
-from seawall.data import files
+from seawall.data.decoding import read_images, usual_shape
+from seawall.data.folders import files_below
 from seawall.data.images import ImageSet, as_floats
 from seawall.evaluation.ledger import NO_CLASS, predictions
 from seawall.models.about import about
@@ -25,19 +26,19 @@ class Prediction:
 
 
 def predict(model: Model, paths: Sequence[Path], output: Key = None) -> Iterator[Prediction]:
-    found = [file for path in paths for file in files.image_files(path)]
+    found = [file for path in paths for file in files_below(path)]
     if not found:
         raise InputError(f"There are no images in {', '.join(map(str, paths))}.")
     known = about(model)
-    shape = known.shape or files.usual_shape(found)
-    first = files.read_images(found[:: max(1, len(found) // 16)], shape)
+    shape = known.shape or usual_shape(found)
+    first = read_images(found[:: max(1, len(found) // 16)], shape)
     sample = ImageSet(first, torch.zeros(len(first), dtype=torch.long))
     with borrowed(model, sample, Calling(output=output), seed=0) as subject, progress_bar("Predicting") as update:
         names = dict(enumerate(known.class_names)) | {NO_CLASS: ""}
         for start in range(0, len(found), subject.rows_per_run):
             update(start / len(found), f"{start:,} images")
             some = found[start : start + subject.rows_per_run]
-            scores = subject.deployed(as_floats(files.read_images(some, shape).to(subject.device)))
+            scores = subject.deployed(as_floats(read_images(some, shape).to(subject.device)))
             confidences = scores.softmax(1).amax(1).nan_to_num(0).tolist()
             for file, label, confidence in zip(some, predictions(scores).tolist(), confidences, strict=True):
                 yield Prediction(str(file), label, names.get(label, str(label)), round(confidence, 4))

@@ -11,12 +11,13 @@ from torch import nn
 from seawall.core import storage
 from seawall.core.errors import InputError, look_up, require_whole
 from seawall.core.progress import tell
+from seawall.core.ranks import ALONE, Ranks, together
 from seawall.core.runtime import Device, choose_device
 from seawall.core.threat import Eps, parse_eps
-from seawall.data.files import Shape
+from seawall.data.decoding import Shape
 from seawall.data.images import ImageSet
 from seawall.data.named import NAMED
-from seawall.data.sources import Data, load_training
+from seawall.data.sources import Data, fingerprints, load_training
 from seawall.models.about import about
 from seawall.recipes.backbones import Given, open_backbone
 from seawall.recipes.catalogue import RECIPES, Task, for_backbone
@@ -41,6 +42,7 @@ def train(
     seed: int = 0,
     device: Device = None,
     tensorboard: storage.PathLike | None = None,
+    distributed: bool | None = None,
     progress: bool = True,
 ) -> nn.Module:
     """Train a model, and return it on the CPU in eval mode, as `load` would.
@@ -50,6 +52,7 @@ def train(
         backbone: A trained model to start from, or any name that `load` takes. It is copied, and never changed.
         settings: Values in place of the recipe's own; `seawall recipes RECIPE` lists them.
         size: The (channels, height, width) to read image files at. By default, the backbone's or their usual one.
+        distributed: Share the work among the ranks. By default, under torchrun, unless you made the process group.
     """
     look_up("recipe", recipe, RECIPES)
     require_whole(seed=seed)
@@ -57,14 +60,15 @@ def train(
     if folder and not (folder / runs.RECORD).exists():
         storage.require_vacant(folder)
     start = backbone if backbone is None or isinstance(backbone, nn.Module) else load(backbone)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), together(distributed) as ranks:
         splits = load_training(data, size or about(start).shape)
         given = None if start is None else open_backbone(start, splits[0].shape)
         options = {key: value for key, value in {"epochs": epochs, "eps": eps}.items() if value is not None}
         name = data if isinstance(data, str) and data in NAMED else ""
-        plan = make_plan(recipe, name, splits[0], paper, {**(settings or {}), **options}, int(seed), given)
+        changes = {**(settings or {}), **options}
+        plan = ranks.decide(lambda: make_plan(recipe, name, splits[0], paper, changes, int(seed), given))
         board = None if tensorboard is None else Path(tensorboard).expanduser()
-        return carry_out(plan, splits, folder, chosen, progress, given, board)
+        return carry_out(plan, splits, folder, chosen, progress, given, board, ranks)
 
 
 def make_plan(
@@ -100,9 +104,13 @@ def carry_out(
     progress: bool,
     given: Given | None = None,
     tensorboard: Path | None = None,
+    ranks: Ranks = ALONE,
 ) -> nn.Module:
-    if out and holds(out, plan):
+    if out and ranks.decide(lambda: holds(out, plan)):
         if progress:
             tell(f"{out} already holds this run.")
         return runs.load(out, given.code if given else None)
-    return Course(plan, splits, out, progress).run(plan.build(given.model if given else None), device, tensorboard)
+    start, seen = given.model if given else None, fingerprints(splits)
+    if (inherited := about(start).seen) is not None:
+        seen = torch.cat([seen, inherited[~torch.isin(inherited, seen)]])
+    return Course(plan, splits, out, progress, ranks).run(plan.build(start), device, seen, tensorboard)

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from itertools import combinations
 from pathlib import Path
 
+import torch
+
 from seawall.core import storage
 from seawall.core.errors import InputError
+from seawall.data.images import as_floats
 from seawall.evaluation.result import AuditResult
 from seawall.evaluation.statistics import paired_difference
 from seawall.report import wording
@@ -18,11 +21,24 @@ def require_comparable(results: Mapping[str, AuditResult]) -> None:
     for name, result in others:
         if (result.norm, result.eps) != (first.norm, first.eps):
             reason = f"their threats differ: {wording.threat(first)} and {wording.threat(result)}"
-        elif result.provenance.data != first.provenance.data:
-            reason = "they audited different images. Give both the same data, image size, --n and --seed"
+        elif not _same_images(first, result):
+            reason = "they audited different images. Give both the same --data, --n and --seed, and --split-of one run"
         else:
             continue
         raise InputError(f"{first_name} and {name} cannot be compared, because {reason}.")
+
+
+def _same_images(first: AuditResult, second: AuditResult) -> bool:
+    """Two models may number the same classes differently."""
+    if first.provenance.data == second.provenance.data:
+        return True
+    if first.original.shape != second.original.shape:
+        return False
+    pairs = torch.stack([first.labels, second.labels]).unique(dim=1)
+    chunks = zip(first.original.split(256), second.original.split(256), strict=True)
+    return all(len(row.unique()) == len(row) for row in pairs) and all(
+        torch.allclose(as_floats(ours).float(), as_floats(theirs).float(), rtol=0, atol=1e-6) for ours, theirs in chunks
+    )
 
 
 def overview(results: Mapping[str, AuditResult]) -> Table:
@@ -58,9 +74,13 @@ def differences(results: Mapping[str, AuditResult]) -> Table:
     return Table(("model", "against", "points ahead", "95% interval", "verdict"), rows, caption)
 
 
-def write_comparison(results: Mapping[str, AuditResult], folder: Path, title: str, note: str = "") -> list[Table]:
+def comparison_tables(results: Mapping[str, AuditResult]) -> dict[str, Table]:
     require_comparable(results)
-    tables = {"models": overview(results), "differences": differences(results)}
+    return {"models": overview(results), "differences": differences(results)}
+
+
+def write_comparison(results: Mapping[str, AuditResult], folder: Path, title: str, note: str = "") -> list[Table]:
+    tables = comparison_tables(results)
     for name, table in tables.items():
         table.write(folder, name)
     storage.write_atomically(folder / "report.html", comparison_page(title, results, list(tables.values()), note))

@@ -2,13 +2,17 @@
 
 import io
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from PIL import Image
 from torch import Tensor
 
+from seawall.core import storage
+from seawall.core.errors import InputError
 from seawall.data.images import as_floats
 from seawall.evaluation.result import AuditResult
+from seawall.report.tables import Table
 
 SHOWN = 12
 
@@ -39,6 +43,21 @@ def examples(result: AuditResult) -> list[Example]:
     for label in labels.unique():
         turn[labels == label] = torch.arange(int((labels == label).sum()))
     return [_example(result, index) for index in broken[turn.argsort(stable=True)[:SHOWN]].tolist()]
+
+
+def save_images(result: AuditResult, folder: Path) -> int:
+    """Write the counterexamples that an 8-bit file keeps whole, in a folder for each true class. Returns how many."""
+    if result.adversarial.shape[1] not in (1, 3):
+        raise InputError("Only images with 1 or 3 channels can be saved as PNG.")
+    rows = []
+    for index in (result.broken & result.eight_bit).nonzero()[:, 0].tolist():
+        label, predicted = int(result.labels[index]), int(result.adversarial_predictions[index])
+        # Numbers alone, since a class's name may be no name for a file.
+        file = f"{label}/{index}.png"
+        storage.write_atomically(folder / file, as_png(result.adversarial[index]))
+        rows.append((file, result.class_names[label], result.class_names[predicted] if predicted >= 0 else ""))
+    storage.write_atomically(folder / "index.csv", Table(("file", "class", "classified as"), rows).csv())
+    return len(rows)
 
 
 def _example(result: AuditResult, index: int) -> Example:

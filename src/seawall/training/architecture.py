@@ -99,12 +99,14 @@ def build(
         last = copy.deepcopy(given.last) if fits else nn.Linear(given.features, outputs)
         return nn.Sequential(copy.deepcopy(given.body), last).requires_grad_()
 
+    # Another library's layers may not work under `vmap`.
+    alike = given is None and not is_library(architecture.network)
     if code is not None:
         if code.shape[1] % heads:
             raise InputError(f"ECOC({code.shape[1]}, {heads}) cannot be built: heads must divide the number of bits.")
-        return ECOC([network(heads, heads) for _ in range(code.shape[1] // heads)], code)
+        return ECOC([network(heads, heads) for _ in range(code.shape[1] // heads)], code, alike)
     if architecture.kind == "voting":
-        return SoftVoting([network(classes) for _ in range(architecture.members)])
+        return SoftVoting([network(classes) for _ in range(architecture.members)], alike)
     if head is None:
         return network(classes)
     parts = given or take_apart(network(classes), inputs.shape)

@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from seawall.core import storage
 from seawall.core.errors import InputError, import_extra
 from seawall.core.progress import tell
+from seawall.core.ranks import Ranks
 from seawall.data.images import ImageSet
 from seawall.training import runs
-from seawall.training.loop import Trainer, encode
+from seawall.training.loop import Trainer
+from seawall.training.phase import encode
 from seawall.training.plan import Plan
 from seawall.training.runs import Run
 from seawall.training.validation import best_check, diagnose
@@ -37,42 +39,50 @@ def holds(folder: Path, plan: Plan) -> bool:
 
 
 class Course:
-    def __init__(self, plan: Plan, splits: tuple[ImageSet, ImageSet], out: Path | None, progress: bool) -> None:
+    """Only the first rank writes."""
+
+    def __init__(
+        self, plan: Plan, splits: tuple[ImageSet, ImageSet], out: Path | None, progress: bool, ranks: Ranks
+    ) -> None:
         self.plan, (self.images, self.validation), self.out, self.progress = plan, splits, out, progress
-        self.draft = storage.draft_of(out) if out else None
+        self.ranks, self.draft = ranks, storage.draft_of(out) if out else None
         self.metrics: list[dict[str, Any]] = []
         self.board: Any = None
 
-    def run(self, model: nn.Module, device: torch.device, tensorboard: Path | None = None) -> nn.Module:
+    def run(self, model: nn.Module, device: torch.device, seen: Tensor, tensorboard: Path | None) -> nn.Module:
         with ExitStack() as stack:
-            if tensorboard:
+            if tensorboard and self.ranks.first:
                 import_extra("tensorboard")
                 self.board = stack.enter_context(import_extra("torch.utils.tensorboard").SummaryWriter(tensorboard))
-            if self.draft and not (any(self.draft.glob(CHECKPOINTS.format("*"))) and holds(self.draft, self.plan)):
-                self._begin(self.draft)
+            self.ranks.decide(self._begin)
             run = self._train(model.to(device))
         for warning in run.warnings:
             tell(f"Warning: {warning}")
+        self.ranks.decide(lambda: self._publish(model, run, seen))
+        return runs.finish(model.cpu(), self.plan, self.out, self.metrics, seen)
+
+    def _begin(self) -> None:
+        """A draft with no checkpoint holds no work, so a run with other settings may take its place."""
+        if self.draft and not (any(self.draft.glob(CHECKPOINTS.format("*"))) and holds(self.draft, self.plan)):
+            if not (self.draft / runs.RECORD).exists():
+                storage.require_vacant(self.draft)
+            runs.write_run(self.draft, Run(self.plan))
+
+    def _publish(self, model: nn.Module, run: Run, seen: Tensor) -> None:
         if self.out and self.draft:
             storage.write_tensors(self.draft / runs.WEIGHTS, model.state_dict())
+            runs.write_seen(self.draft, seen)
             runs.write_run(self.draft, run)
             storage.publish(self.out)
             for checkpoint in self.out.glob(CHECKPOINTS.format("*")):
                 checkpoint.unlink()
-        return runs.finish(model.cpu(), self.plan, self.out, self.metrics)
-
-    def _begin(self, draft: Path) -> None:
-        """A draft with no checkpoint holds no work, so a run with other settings may take its place."""
-        if not (draft / runs.RECORD).exists():
-            storage.require_vacant(draft)
-        runs.write_run(draft, Run(self.plan))
 
     def _train(self, model: nn.Module) -> Run:
         phases, seconds, warnings, features = self.plan.phases(), 0.0, [], None
         for number, phase in enumerate(phases):
             # A frozen backbone's features are computed once, for all the phases in a row that use them.
             features = (features or encode(phase.encoder(model), self.images)) if phase.encoder else None
-            trainer = Trainer(phase.part(model), phase, features or self.images, self.plan.seed)
+            trainer = Trainer(phase.part(model), phase, features or self.images, self.plan.seed, self.ranks)
             title = f"Training {self.plan.name}" + f", {phase.name}" * (len(phases) > 1)
             earlier = list(self.metrics)
             position = trainer.fit(
@@ -91,5 +101,5 @@ class Course:
             for name in line.keys() - {"phase", "step"}:
                 self.board.add_scalar(f"{line['phase']}/{name}", line[name], line["step"])
         self.metrics = lines
-        if self.draft:
+        if self.draft and self.ranks.first:
             runs.write_metrics(self.draft, lines)

@@ -13,8 +13,8 @@ from seawall.core.runtime import evaluating
 from seawall.data.images import ImageSet
 from seawall.defences import stability
 from seawall.defences.sodef import SODEF, ODEHead
-from seawall.training.loop import Phase, encode
 from seawall.training.objectives import Batch
+from seawall.training.phase import Phase, encode
 
 FITTING_IMAGES, IMAGES_PER_CENTRE = 256, 20
 REGULARISERS = dict.fromkeys(("released", "equation7", "steady-state", "none"))
@@ -74,7 +74,15 @@ class Head:
                 phase = replace(phase, schedule=schedule, encoder=lambda model: model.backbone)
             objective = HeadObjective(trained, loss, cached)
             phases.append(
-                replace(phase, name=name, objective=objective, threat=None, adjust=objective.adjust, checked=False)
+                replace(
+                    phase,
+                    name=name,
+                    objective=objective,
+                    threat=None,
+                    adjust=objective.adjust,
+                    checked=False,
+                    precise=True,
+                )
             )
         return [*phases[:-1], replace(phases[-1], checked=True)]
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,38 +15,20 @@ from torch import Tensor, nn
 from seawall.core import storage
 from seawall.core.errors import TrainingError
 from seawall.core.progress import progress_bar
-from seawall.core.runtime import Mapper, evaluating, seeded, stream, workers
-from seawall.core.threat import Threat
-from seawall.data.augment import Augmentation
+from seawall.core.ranks import ALONE, Ranks
+from seawall.core.runtime import Mapper, seeded, workers
 from seawall.data.images import ImageSet
-from seawall.training.objectives import Batch, Objective
-from seawall.training.optimiser import Optimiser, Schedule
+from seawall.training.phase import Batches, Phase
+from seawall.training.team import Team
 from seawall.training.validation import Check, best_check, most_robust, validate
 
 CHECKPOINT_SECONDS = 60
 LOSSES_LOGGED = 100
 ADJUST_EVERY = 200
-ENCODED_PIXELS = 2**18
+# Reading a loss makes the host wait for a GPU, so it is done for many steps at once.
+UNREAD_STEPS = 25
 
 Metrics = list[dict[str, Any]]
-
-
-def _whole(model: Any) -> Any:
-    return model
-
-
-@dataclass(frozen=True)
-class Phase:
-    objective: Objective
-    schedule: Schedule
-    augmentation: Augmentation = field(default_factory=Augmentation)
-    threat: Threat | None = None  # where given, the checkpoint that is most robust to it is kept
-    eps_warmup: float = 0.0  # the share of the run over which eps grows from 0
-    name: str = "training"
-    part: Callable[[Any], nn.Module] = _whole  # the classifier that this phase sees
-    encoder: Callable[[Any], nn.Module] | None = None  # a frozen part whose outputs take the place of the pixels
-    adjust: Callable[[nn.Module, ImageSet, bool], None] | None = None  # runs now and then, and with True at the end
-    checked: bool = True  # whether the model is whole enough to validate
 
 
 @dataclass
@@ -61,13 +42,9 @@ class Position:
     metrics: Metrics = field(default_factory=list)
     unlogged: list[float] = field(default_factory=list)
 
-
-def encode(encoder: nn.Module, images: ImageSet) -> ImageSet:
-    device = next(encoder.parameters(), torch.zeros(())).device
-    batches = torch.arange(len(images)).split(max(16, ENCODED_PIXELS // math.prod(images.shape)))
-    with evaluating(encoder), torch.no_grad():
-        features = torch.cat([encoder(images.batch(rows)[0].to(device, torch.float32)).cpu() for rows in batches])
-    return ImageSet(features, images.labels)
+    @property
+    def loss(self) -> float:
+        return sum(self.last_losses) / len(self.last_losses)
 
 
 @contextmanager
@@ -89,17 +66,18 @@ def _learning(model: nn.Module, learners: list[nn.Module]) -> Iterator[None]:
 
 
 class Trainer:
-    """Every random draw depends on the seed, the learner and the step alone, so a resumed run ends the same."""
-
-    def __init__(self, model: nn.Module, phase: Phase, images: ImageSet, seed: int) -> None:
-        self.model, self.phase, self.images, self.seed = model, phase, images, seed
+    def __init__(self, model: nn.Module, phase: Phase, images: ImageSet, seed: int, ranks: Ranks = ALONE) -> None:
+        self.model, self.phase, self.images, self.seed, self.ranks = model, phase, images, seed, ranks
         self.device = next(model.parameters()).device
-        self.learners = phase.objective.learners(model)
-        self.optimisers = [Optimiser(learner, phase.schedule) for learner in self.learners]
-        self.steps = phase.schedule.steps(len(images))
-        self.position = Position(last_losses=[1e9] * len(self.learners))
-        self.best: dict[str, Tensor] = {}
-        self._order = lru_cache(maxsize=2 * len(self.learners))(self._shuffle)
+        learners = phase.objective.learners(model)
+        batches = Batches(images, phase, seed, self.device, len(learners))
+        self.team = Team(learners, getattr(model, "alike", False), batches, ranks)
+        self.steps, checks = batches.steps, phase.schedule.checks
+        self.position = Position(last_losses=[1e9] * len(learners))
+        self._checks = {math.ceil(self.steps * (index + 1) / checks) for index in range(checks)}
+        self._best: dict[str, Tensor] = {}
+        self._unread: list[Tensor] = []
+        self._saved, self._time_to_save = time.monotonic(), False
 
     def fit(
         self,
@@ -109,110 +87,97 @@ class Trainer:
         report: Callable[[Metrics], None],
         keep_checkpoint: bool,
     ) -> Position:
-        if checkpoint and checkpoint.exists():
+        if checkpoint and self.ranks.decide(checkpoint.exists):
             self._restore(checkpoint)
         phase, position = self.phase, self.position
-        due = {math.ceil(self.steps * (index + 1) / phase.schedule.checks) for index in range(phase.schedule.checks)}
-        saved = time.monotonic()
-        started = saved - position.seconds
+        started = time.monotonic() - position.seconds
         bar = progress_bar(title or "", title is not None, position.step / self.steps)
-        with _learning(self.model, self.learners), bar as update:
+        with _learning(self.model, self.team.learners), bar as update:
             while position.step < self.steps:
-                with workers(self._jobs(), self.device) as mapper:
+                with workers(self.team.jobs, self.device) as mapper:
                     while True:
-                        loss = self.advance(mapper)
-                        update(position.step / self.steps, f"loss {loss:.3f}")
-                        if position.step in due or time.monotonic() - saved > CHECKPOINT_SECONDS:
+                        self.advance(mapper)
+                        update(position.step / self.steps, f"loss {position.loss:.3f}" * (position.loss < 1e9))
+                        if position.step in self._checks or self._time_to_save:
                             break
+                self.team.exchange_weights()
+                _require_finite(self.model, position.step)
                 finished = position.step == self.steps
                 if finished and phase.adjust:
                     phase.adjust(self.model, self.images, True)
-                if position.step in due and phase.checked:
-                    self._check(validation, loss)
+                if position.step in self._checks and phase.checked:
+                    self._check(validation)
                 position.seconds = time.monotonic() - started
-                if time.monotonic() - saved > CHECKPOINT_SECONDS or (finished and keep_checkpoint):
-                    if checkpoint:
-                        self._save(checkpoint)
-                    saved = time.monotonic()
+                if self._time_to_save or (finished and keep_checkpoint):
+                    self._save(checkpoint)
                 report(position.metrics)
         report(position.metrics)
         if position.history and best_check(position.history) is not position.history[-1]:
-            self.model.load_state_dict(self.best)
+            self.model.load_state_dict(self._best)
         return position
 
-    def _jobs(self) -> int:
-        """Dropout draws from one global stream, which threads would read in no fixed order."""
-        random = any("Drop" in type(m).__name__ and getattr(m, "p", 1) for m in self.model.modules())
-        return 1 if random else len(self.learners)
-
-    def advance(self, mapper: Mapper = map) -> float:
-        """One step of every learner. Returns their mean loss."""
+    def advance(self, mapper: Mapper = map) -> None:
+        """One step of every learner."""
         position = self.position
         if self.phase.adjust and position.step % ADJUST_EVERY == 0:
             self.phase.adjust(self.model, self.images, False)
-        with seeded(self.seed, position.step), torch.enable_grad():
-            position.last_losses = list(mapper(partial(self.teach, position.step), range(len(self.learners))))
+        with seeded(self.seed, position.step, self.ranks.rank), torch.enable_grad():
+            self._unread.append(self.team.step(position.step, position.last_losses, mapper))
         position.step += 1
-        if not math.isfinite(loss := sum(position.last_losses) / len(self.learners)):
-            raise TrainingError(f"The loss became {loss} at step {position.step}. Lower the learning rate.")
-        position.unlogged.append(loss)
-        if len(position.unlogged) >= self.steps / LOSSES_LOGGED:
-            self._log(loss=sum(position.unlogged) / len(position.unlogged))
-            position.unlogged.clear()
-        return loss
+        if self.device.type == "cpu" or len(self._unread) == UNREAD_STEPS or position.step in self._checks:
+            self._read_losses()
 
-    def _log(self, **values: float | None) -> None:
+    def _read_losses(self) -> None:
+        position, losses = self.position, torch.stack(self._unread).cpu()
+        # The ranks' clocks differ, so their votes on a checkpoint travel with the losses.
+        late = torch.full((1, losses.shape[1]), float(time.monotonic() - self._saved > CHECKPOINT_SECONDS))
+        *steps, votes = self.ranks.total(torch.cat([losses, late])).tolist()
+        self._unread, self._time_to_save = [], any(votes)
+        for step, values in enumerate(steps, start=position.step - len(steps) + 1):
+            position.last_losses = values
+            if not math.isfinite(position.loss):
+                raise TrainingError(f"The loss became {position.loss} at step {step}. Lower the learning rate.")
+            position.unlogged.append(position.loss)
+            if len(position.unlogged) >= self.steps / LOSSES_LOGGED:
+                self._log(step, loss=sum(position.unlogged) / len(position.unlogged))
+                position.unlogged.clear()
+
+    def _log(self, step: int, **values: float | None) -> None:
         known = {name: value for name, value in values.items() if value is not None}
-        self.position.metrics.append({"phase": self.phase.name, "step": self.position.step, **known})
+        self.position.metrics.append({"phase": self.phase.name, "step": step, **known})
 
-    def _shuffle(self, learner: int, epoch: int) -> Tensor:
-        return torch.randperm(len(self.images), generator=stream(self.seed, 1, learner, epoch), dtype=torch.int32)
+    def _check(self, images: ImageSet) -> None:
+        position, threat = self.position, self.phase.threat
+        check = self.ranks.decide(lambda: validate(self.model, images, threat, position.step, position.loss))
+        position.history.append(check)
+        self._log(position.step, clean_accuracy=check.clean_accuracy, robust_accuracy=check.robust_accuracy)
+        if threat and most_robust(position.history) is check:
+            self._best = {name: value.clone() for name, value in self.model.state_dict().items()}
 
-    def _batch(self, learner: int, step: int) -> Batch:
-        phase, count = self.phase, len(self.images)
-        order = 0 if phase.schedule.shared_order else learner
-        size = min(phase.schedule.batch_size, count)
-        epoch, first = divmod(step * size, count)
-        rows = self._order(order, epoch)[first : first + size]
-        if len(rows) < size:
-            rows = torch.cat([rows, self._order(order, epoch + 1)[: size - len(rows)]])
-        pixels, labels = self.images.batch(rows)
-        generator = stream(self.seed, 2, order, step)
-        pixels = pixels.to(self.device, torch.float32)
-        if not phase.encoder:
-            pixels = phase.augmentation(pixels, generator)
-        strength = min(1.0, (step + 1) / max(1.0, phase.eps_warmup * self.steps))
-        return Batch(pixels, labels.to(self.device), generator, strength, self.position.last_losses[learner])
-
-    def teach(self, step: int, learner: int) -> float:
-        """One step of one learner."""
-        total = 0.0
-        for loss in self.phase.objective.losses(self.learners[learner], self._batch(learner, step)):
-            torch.autograd.backward(loss)
-            total += loss.item()
-        self.optimisers[learner].step(step, self.steps)
-        return total
-
-    def _check(self, validation: ImageSet, loss: float) -> None:
-        history = self.position.history
-        history.append(validate(self.model, validation, self.phase.threat, self.position.step, loss))
-        self._log(clean_accuracy=history[-1].clean_accuracy, robust_accuracy=history[-1].robust_accuracy)
-        if self.phase.threat and most_robust(history) is history[-1]:
-            self.best = {name: value.clone() for name, value in self.model.state_dict().items()}
-
-    def _state(self) -> dict[str, Tensor]:
-        groups = {"model": self.model.state_dict()} | {f"optimiser{i}": o.state for i, o in enumerate(self.optimisers)}
-        return {f"{group}/{name}": value for group, values in groups.items() for name, value in values.items()}
-
-    def _save(self, path: Path) -> None:
-        tensors = self._state() | {f"best/{name}": value for name, value in self.best.items()}
-        storage.write_tensors(path, tensors, storage.encode("seawall-checkpoint", cattrs.unstructure(self.position)))
+    def _save(self, path: Path | None) -> None:
+        if path:
+            groups = {"model": self.model.state_dict(), "best": self._best}
+            groups |= {f"optimiser{number}": state for number, state in enumerate(self.team.all_states())}
+            tensors = {f"{group}/{name}": value for group, values in groups.items() for name, value in values.items()}
+            note = storage.encode("seawall-checkpoint", cattrs.unstructure(self.position))
+            self.ranks.decide(lambda: storage.write_tensors(path, tensors, note))
+        self._saved, self._time_to_save = time.monotonic(), False
 
     def _restore(self, path: Path) -> None:
         tensors, note = storage.read_tensors(path)
+
+        def group(name: str) -> dict[str, Tensor]:
+            return {key.partition("/")[2]: value for key, value in tensors.items() if key.startswith(f"{name}/")}
+
         self.position = cattrs.structure(storage.decode("seawall-checkpoint", note, path), Position)
-        for name, value in self._state().items():
-            value.copy_(tensors[name])
-        # Loading also runs the hooks by which a module follows its buffers.
-        self.model.load_state_dict(self.model.state_dict())
-        self.best = {name.removeprefix("best/"): value for name, value in tensors.items() if name.startswith("best/")}
+        self.model.load_state_dict(group("model"))
+        self._best = {name: value.clone() for name, value in group("best").items()}
+        for number, state in self.team.own_states().items():
+            for name, value in state.items():
+                value.copy_(tensors[f"optimiser{number}/{name}"])
+
+
+def _require_finite(model: nn.Module, step: int) -> None:
+    """A finite loss can still have a gradient that is not."""
+    if not all(weight.isfinite().all() for weight in model.parameters()):
+        raise TrainingError(f"Some weights became NaN or infinite by step {step}. Lower the learning rate.")

@@ -1,7 +1,7 @@
 """Objectives: what each method perturbs, and what it minimises."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -27,6 +27,14 @@ class Batch:
     generator: torch.Generator | None = None
     strength: float = 1.0  # the share of eps in force, as it warms up
     last_loss: float = float("inf")  # of the same learner, on the batch before
+
+    def cut(self, count: int, learners: int = 1) -> list["Batch"]:
+        """Into pieces, each with some rows of every learner."""
+        pixels, labels = (
+            part.unflatten(0, (learners, -1)).tensor_split(count, 1) for part in (self.pixels, self.labels)
+        )
+        pieces = zip(pixels, labels, strict=True)
+        return [replace(self, pixels=x.flatten(0, 1), labels=y.flatten()) for x, y in pieces if y.numel()]
 
 
 class Objective(Protocol):

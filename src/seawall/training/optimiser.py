@@ -1,11 +1,12 @@
 """Schedules, and the optimiser of one network."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.adam import adam
 
 from seawall.core.errors import InputError, require_positive
@@ -59,24 +60,36 @@ class Optimiser:
     torch.optim.Muon takes no convolutions, and works in bfloat16, which most CPUs have to emulate.
     """
 
-    def __init__(self, network: nn.Module, schedule: Schedule) -> None:
-        self.schedule = schedule
-        self.weights = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+    def __init__(self, weights: Mapping[str, Tensor], schedule: Schedule, stacked: bool = False) -> None:
+        """`stacked` weights have a first dimension that counts networks."""
+        self.schedule, self.lead = schedule, int(stacked)
+        self.weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self.state: dict[str, Tensor] = {}
         self.by_adam: list[str] = []
         self.by_muon: dict[torch.Size, list[str]] = defaultdict(list)
-        last_matrix = [name for name, weight in self.weights.items() if weight.ndim > 1][-1:]
+        last_matrix = [name for name, weight in self.weights.items() if weight.ndim > 1 + self.lead][-1:]
         for name, weight in self.weights.items():
             self.state[f"momentum.{name}"] = torch.zeros_like(weight)
             if schedule.average:
                 self.state[f"average.{name}"] = torch.zeros_like(weight)
-            wide = weight.ndim > 1 and min(weight.shape[:2]) >= NARROWEST_FOR_MUON and name not in last_matrix
+            shape = weight.shape[self.lead :]
+            wide = len(shape) > 1 and min(shape[:2]) >= NARROWEST_FOR_MUON and name not in last_matrix
             if wide and schedule.muon_lr:
                 self.by_muon[weight.shape].append(name)
             else:
                 self.by_adam.append(name)
                 self.state[f"variance.{name}"] = torch.zeros_like(weight)
-                self.state[f"steps.{name}"] = torch.zeros((), device=weight.device)
+                self.state[f"steps.{name}"] = torch.zeros(())
+
+    def state_of(self, network: int) -> dict[str, Tensor]:
+        return {
+            name: value[network] if self.lead and not name.startswith("steps.") else value
+            for name, value in self.state.items()
+        }
+
+    def forget_gradients(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
 
     @torch.no_grad()
     def step(self, step: int, steps: int) -> None:
@@ -86,12 +99,11 @@ class Optimiser:
         for names in self.by_muon.values():
             self._muon(names, rate * self.schedule.muon_lr)
         averaged = step + 1 - steps + round(self.schedule.average * steps)
-        for name, weight in self.weights.items():
-            weight.grad = None
-            if averaged > 0:
-                self.state[f"average.{name}"].lerp_(weight, 1 / averaged)
-                if step + 1 == steps:
-                    weight.copy_(self.state[f"average.{name}"])
+        for name, weight in self.weights.items() if averaged > 0 else ():
+            self.state[f"average.{name}"].lerp_(weight, 1 / averaged)
+            if step + 1 == steps:
+                weight.copy_(self.state[f"average.{name}"])
+        self.forget_gradients()
 
     def _gradient(self, name: str) -> Tensor:
         weight = self.weights[name]
@@ -119,7 +131,8 @@ class Optimiser:
         for name in names:
             gradient = self._gradient(name)
             momentum = self.state[f"momentum.{name}"].lerp_(gradient, 1 - self.schedule.momentum)
-            headings.append(gradient.lerp(momentum, self.schedule.momentum).flatten(1))
-        for name, update in zip(names, orthogonalise(torch.stack(headings)), strict=True):
+            headings.append(gradient.lerp(momentum, self.schedule.momentum).flatten(1 + self.lead))
+        updates = orthogonalise(torch.stack(headings).flatten(0, self.lead)).unflatten(0, (len(names), -1))
+        for name, update in zip(names, updates, strict=True):
             weight = self.weights[name]
             weight.mul_(1 - lr * self.schedule.weight_decay).sub_(update.reshape(weight.shape), alpha=lr)

@@ -10,7 +10,7 @@ from seawall.core.runtime import seeded
 from seawall.models.foreign import is_library, library_model
 from seawall.nets.normalise import Normalise
 from seawall.training.architecture import Inputs, build
-from seawall.training.loop import Phase
+from seawall.training.phase import Phase
 from seawall.training.recipe import Recipe
 
 

@@ -14,9 +14,9 @@ from seawall.data.augment import Augmentation
 from seawall.training import objectives
 from seawall.training.architecture import Architecture
 from seawall.training.heads import Head
-from seawall.training.loop import Phase
 from seawall.training.objectives import Adversary, Objective
 from seawall.training.optimiser import Schedule
+from seawall.training.phase import Phase
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A run on disk: `run.json` and `weights.safetensors`. Loading unpickles nothing and imports nothing."""
+"""A run on disk. Loading unpickles nothing and imports nothing."""
 
 import json
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import cattrs
-from torch import nn
+from torch import Tensor, nn
 
 from seawall.core import storage
 from seawall.core.errors import InputError
@@ -15,7 +15,7 @@ from seawall.models.about import About, label
 from seawall.training.plan import Plan
 from seawall.training.validation import Check
 
-RECORD, WEIGHTS, METRICS = "run.json", "weights.safetensors", "metrics.jsonl"
+RECORD, WEIGHTS, SEEN, METRICS = "run.json", "weights.safetensors", "seen.safetensors", "metrics.jsonl"
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,17 @@ def read_run(folder: storage.PathLike) -> Run:
         raise InputError(f"{path} is damaged: {'; '.join(cattrs.transform_error(error))}") from None
 
 
+def write_seen(folder: Path, fingerprints: Tensor) -> None:
+    """The run's split. It still holds when images are added, renamed or removed."""
+    storage.write_tensors(folder / SEEN, {"fingerprints": fingerprints}, storage.encode("seawall-seen", {}))
+
+
+def read_seen(folder: Path) -> Tensor:
+    tensors, note = storage.read_tensors(folder / SEEN)
+    storage.decode("seawall-seen", note, folder / SEEN)
+    return tensors["fingerprints"]
+
+
 def write_metrics(folder: Path, lines: list[dict[str, Any]]) -> None:
     """The whole file each time, so that a resumed run repeats no line."""
     storage.write_atomically(folder / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
@@ -53,10 +64,12 @@ def _read_metrics(path: Path) -> list[dict[str, Any]]:
         raise InputError(f"{path} is damaged ({error}). Delete it; only the report's curves need it.") from None
 
 
-def finish(model: nn.Module, plan: Plan, folder: storage.PathLike | None, metrics: list[dict[str, Any]]) -> nn.Module:
+def finish(
+    model: nn.Module, plan: Plan, folder: storage.PathLike | None, metrics: list[dict[str, Any]], seen: Tensor
+) -> nn.Module:
     """Ready for use, and labelled with what an audit needs to read image files for it."""
     source, inputs = plan.name if folder is None else str(folder), plan.inputs
-    known = About(source, inputs.shape, inputs.class_names, trained_on=plan.data_digest, plan=plan, metrics=metrics)
+    known = About(source, inputs.shape, inputs.class_names, seen=seen, plan=plan, metrics=metrics)
     return label(model, known)
 
 
@@ -74,4 +87,4 @@ def load(folder: storage.PathLike, code: nn.Module | None = None) -> nn.Module:
         model.load_state_dict(storage.read_tensors(place / WEIGHTS)[0])
     except RuntimeError:
         raise InputError(f"{place / WEIGHTS} does not hold the weights of the model that {RECORD} describes.") from None
-    return finish(model, plan, folder, _read_metrics(place / METRICS))
+    return finish(model, plan, folder, _read_metrics(place / METRICS), read_seen(place))

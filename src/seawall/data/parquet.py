@@ -1,0 +1,97 @@
+"""Images in Parquet files, as Hugging Face stores them: a column of image files, and a column of labels."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from seawall.core.errors import InputError, import_extra
+from seawall.core.spool import joined
+from seawall.data import limits
+from seawall.data.decoding import Packed, Shape, read_images, usual_shape
+from seawall.data.folders import SPLIT_NAMES, in_order
+from seawall.data.images import ImageSet, from_arrays
+
+SUFFIXES = {".parquet"}
+IMAGE_COLUMNS, LABEL_COLUMNS = ("image", "img"), ("label", "labels", "fine_label")
+ROWS_AT_ONCE = 256
+
+
+def splits(root: Path, files: list[Path]) -> dict[str, list[Path]]:
+    """By the words in each path below `root`, as in data/train-00000-of-00002.parquet."""
+    found = defaultdict(list)
+    for file in files:
+        words = re.split(r"[^a-z]+", str(file.relative_to(root)).lower())
+        found[next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), "all")].append(file)
+    for split, some in found.items():
+        if len(folders := sorted({str(file.parent) for file in some})) > 1:
+            raise InputError(f"Several folders hold {split} images: {', '.join(folders)}. Name the one that you mean.")
+    return dict(found)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    arrow = import_extra("pyarrow")
+    try:
+        with import_extra("pyarrow.parquet").ParquetFile(path, buffer_size=2**20) as file:
+            yield file
+    except (arrow.ArrowException, OSError) as error:
+        raise InputError(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def _column(path: Path, kind: str, names: list[str], usual: tuple[str, ...], declared: list[str]) -> str:
+    candidates = [name for name in usual if name in names][:1] or [name for name in declared if name in names]
+    if len(candidates) != 1:
+        raise InputError(f"{path} needs one {kind} column, named {' or '.join(usual)}. It has {names}.")
+    return candidates[0]
+
+
+def _layout(path: Path) -> tuple[str, str, tuple[str, ...]]:
+    """The image column, the label column, and the class names where the file has them."""
+    with _opened(path) as file:
+        schema = file.schema_arrow
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    kinds = {name: feature.get("_type") for name, feature in features.items() if isinstance(feature, dict)}
+    image, label = (
+        _column(path, kind, schema.names, usual, [name for name in kinds if kinds[name] == declared])
+        for kind, usual, declared in (("image", IMAGE_COLUMNS, "Image"), ("label", LABEL_COLUMNS, "ClassLabel"))
+    )
+    return image, label, tuple(features[label]["names"]) if kinds.get(label) == "ClassLabel" else ()
+
+
+def _packed(path: Path, column: str) -> Iterator[list[Packed]]:
+    with _opened(path) as file:
+        for number, batch in enumerate(file.iter_batches(ROWS_AT_ONCE, columns=[column])):
+            images = []
+            for row, cell in enumerate(batch[column].to_pylist(), start=number * ROWS_AT_ONCE):
+                content = cell.get("bytes") if isinstance(cell, dict) else cell
+                if not isinstance(content, bytes):
+                    raise InputError(f"Row {row} of {path} does not hold the bytes of an image file.")
+                images.append(Packed(f"in row {row} of {path}", content))
+            yield images
+
+
+def read(files: list[Path], shape: Shape | None) -> ImageSet:
+    labels, (image, label, names) = [], _layout(files[0])
+    for path in files:
+        if _layout(path) != (image, label, names):
+            raise InputError(f"{path} and {files[0]} differ in their columns or their classes.")
+        with _opened(path) as file:
+            labels += file.read([label])[label].to_pylist()
+    if not labels or None in labels or -1 in labels:
+        raise InputError(f"{files[0]} has no images, or has images without a label.")
+    batches = chain.from_iterable(_packed(path, image) for path in files)
+    first = next(batches)
+    shape = shape or usual_shape(first)
+    limits.check_size(len(labels), shape)
+    pixels = joined(read_images(batch, shape) for batch in chain([first], batches))
+    if not isinstance(labels[0], str):
+        return from_arrays(pixels, labels, names)
+    places = {name: place for place, name in enumerate(in_order(labels))}
+    return ImageSet(pixels, torch.tensor([places[name] for name in labels]), tuple(places), True)
