@@ -1,7 +1,7 @@
 """Step rules that follow a gradient. Sizes are shares of eps."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -53,6 +53,20 @@ class Cosine(GradientRule):
             heading.add_(state.memory["heading"], alpha=self.momentum)
         state.memory["heading"] = heading
         return _climb(state, state.point, heading, self.size * (1 + math.cos(math.pi * state.step / state.steps)) / 2)
+
+
+@dataclass(frozen=True)
+class Inward(Cosine):
+    """Starts on a threat `overshoot` times too large, and shrinks it at each step. Only the last point is allowed.
+
+    Where the score is flat around an image, the boundary is easier to follow from its far side.
+    """
+
+    overshoot: float = 2.0
+
+    def advance(self, state: State, reading: Reading) -> Tensor:
+        spare = (self.overshoot - 1) * (1 - (state.step + 1) / state.steps)
+        return super().advance(replace(state, threat=state.threat.scaled(1 + spare)), reading)
 
 
 @cache

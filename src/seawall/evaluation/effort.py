@@ -1,6 +1,6 @@
 """How much each effort spends, and on what."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Round:
     blur: float = 1.5
     guide: int = 0  # 0 is the best guide, 1 the runner-up, and so on
     restart: bool = False  # from a random point, and not from the pair's best
+    overshoot: float = 0.0  # if given, from the clean image by way of a threat this many times as large
     widening: float = 1.0  # how many times more pairs it may take, where the last rounds moved pairs far
 
 
@@ -25,7 +26,7 @@ class Effort:
     rounds: tuple[Round, ...]
     restarts: tuple[Round, ...]  # repeated for as long as they break images
     most_repeats: int
-    rough: Round  # for a model on which the rounds broke many images that the survey had left
+    rough: tuple[Round, ...]  # for a model on which the rounds broke many images that the survey had left
     queries: int  # of the black-box search on each near miss
     queried: float  # the share of the standing images that count as near misses
     guides: int
@@ -34,6 +35,13 @@ class Effort:
 
 AIM, PURSUE, RESTART, REFINE = "rank targets", "pursue targets", "restarts", "refine near misses"
 ROUGH = "pursue more targets"
+
+
+def _rough(steps: int, pairs: float) -> tuple[Round, ...]:
+    """Long steps gather an L2 budget on a few pixels, which is what beats a model that thresholds them."""
+    wide = Round(ROUGH, steps, pairs, within=1.0, blur=2.0)
+    return replace(wide, size=3, blur=4.0, overshoot=1.5), wide
+
 
 EFFORTS = {
     "quick": Effort(
@@ -46,7 +54,7 @@ EFFORTS = {
         ),
         restarts=(),
         most_repeats=0,
-        rough=Round(ROUGH, 12, pairs=2, within=1.0, blur=2.0),
+        rough=_rough(14, pairs=2),
         queries=0,
         queried=0.0,
         guides=2,
@@ -66,7 +74,7 @@ EFFORTS = {
             Round(REFINE, 30, pairs=0.08, within=0.06, size=0.5, blur=0.2, guide=2, widening=2),
         ),
         most_repeats=3,
-        rough=Round(ROUGH, 20, pairs=3, within=1.0, blur=2.0),
+        rough=_rough(22, pairs=3),
         queries=60,
         queried=0.06,
         guides=3,
@@ -87,7 +95,7 @@ EFFORTS = {
             Round(REFINE, 100, pairs=0.1, within=0.1, size=0.5, blur=0.2, guide=1, widening=2),
         ),
         most_repeats=4,
-        rough=Round(ROUGH, 50, pairs=5, within=1.0, blur=2.0),
+        rough=_rough(40, pairs=5),
         queries=600,
         queried=0.1,
         guides=4,

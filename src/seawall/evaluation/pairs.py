@@ -1,13 +1,14 @@
 """(image, target) pairs, ranked by how near each is to flipping."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from seawall.attacks import losses
-from seawall.attacks.engine import Attack
-from seawall.attacks.steps import Cosine
+from seawall.attacks.engine import Attack, Keep
+from seawall.attacks.steps import Cosine, Inward
 from seawall.core.surface import class_score, without_class
 from seawall.evaluation.campaign import Campaign, Guide
 from seawall.evaluation.effort import Round
@@ -17,6 +18,7 @@ from seawall.evaluation.ledger import keep_nearest
 FEWEST_PAIRS = 8
 # Random starts of one pair in one round.
 MOST_COPIES = 3
+SETTLE = Attack(losses.margin, Cosine(0.4), steps=8, blur=0.1)
 
 
 def way_left(gap: Tensor, clean_gap: Tensor) -> Tensor:
@@ -52,10 +54,14 @@ class Pairs:
     def attack(self, round_: Round, guide: Guide) -> None:
         before = way_left(self.gap, self.clean_gap)
         rows = self._choose(round_, before)
+        images, targets = self.images[rows], self.targets[rows]
         attack = Attack(losses.margin, Cosine(round_.size, random_start=round_.restart), round_.steps, blur=round_.blur)
         # The untargeted point was made for another class, so a pair's first attack starts from the clean image.
         start = self.point[rows] if self.begun and not round_.restart else None
-        outcome = self.campaign.run(attack, guide, self.images[rows], self.targets[rows], start)
+        if round_.overshoot:
+            approach = replace(attack, rule=Inward(round_.size, overshoot=round_.overshoot), keep=Keep.LAST)
+            start, attack = self.campaign.run(approach, guide, images, targets).point, SETTLE
+        outcome = self.campaign.run(attack, guide, images, targets, start)
         keep_nearest(self.point, self.gap, rows, *outcome)
         if self.begun and len(rows):
             gains = (before - way_left(self.gap, self.clean_gap))[rows]

@@ -1,6 +1,7 @@
 """The audit's own protocol: spend the budget where it can still change the answer."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -170,9 +171,12 @@ class Search:
         standing = int(self.ledger.standing.sum())
         broke = self._play(pairs, self.effort.rounds)
         # Where the last attacks broke many, the ranking of the rest says little: attack widely until that stops paying.
-        while broke >= max(2, ROUGH_SHARE * standing):
-            rough, standing = self.effort.rough, standing - broke
-            broke = self._play(pairs, [replace(rough, pairs=rough.pairs * min(1, 4 * broke / (standing + broke)))])
+        queue = deque((rough, broke, standing) for rough in self.effort.rough)
+        while queue:
+            rough, broke, standing = queue.popleft()
+            if broke >= max(2, ROUGH_SHARE * standing):
+                pairs_each, standing = rough.pairs * min(1, 4 * broke / standing), int(self.ledger.standing.sum())
+                queue.append((rough, self._play(pairs, [replace(rough, pairs=pairs_each)]), standing))
         for repeat in range(self.effort.most_repeats):
             if not self._play(pairs, self.effort.restarts, repeat):
                 break
