@@ -49,9 +49,7 @@ OPPONENTS = {
         *("pgd-at", "fashion-mnist", 60, {"linf": 0.06}),
         {"network": "table5", "width": 0.25, "epochs": 0.7, "batch_size": 64},
     ),
-    "TRADES CNN": Opponent(
-        "trades", "mnist", 100, {"linf": 0.3, "l2": 2.0}, {"width": 0.5, "eps": 0.3, "epochs": 1.5}
-    ),
+    "TRADES CNN": Opponent("trades", "mnist", 100, {"linf": 0.3, "l2": 2.0}, {"width": 0.5, "eps": 0.3, "epochs": 1.5}),
     "ResNet*": Opponent(
         "pgd-at",
         "cifar10",

@@ -1,6 +1,8 @@
 import hypothesis
+import numpy as np
 import pytest
 from oracle import Case, linear_case
+from PIL import Image
 
 import seawall
 from seawall.cli.app import main
@@ -8,6 +10,22 @@ from seawall.data.sources import load_test
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def write_photos(folder, counts=None, seed=0):
+    """Noisy patches, with one colour for each class."""
+    generator = np.random.default_rng(seed)
+    for label, (name, count) in enumerate((counts or {"bird": 10, "cat": 40, "dog": 20}).items()):
+        (folder / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = generator.integers(0, 120, (16, 16, 3)) + 120 * (np.arange(3) == label % 3)
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{index}.png")
+    return folder
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return write_photos(tmp_path / "photos")
 
 
 @pytest.fixture

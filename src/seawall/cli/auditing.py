@@ -28,7 +28,7 @@ def audit(
     n: Annotated[int | None, Option(help="Audit a random sample of this many images.")] = None,
     split_of: Annotated[Path | None, Option(help="Use the images that this run held out, at its image size.")] = None,
     effort: Annotated[str, Option(help="quick, standard or thorough.")] = "standard",
-    protocol: Annotated[str, Option(help="seawall, autoattack or ecoc-paper.")] = "seawall",
+    protocol: Annotated[str, Option(help="seawall, autoattack, ecoc-paper or sodef-paper.")] = "seawall",
     minutes: Annotated[float | None, Option(help="Stop after this long, with a result labelled as cut short.")] = None,
     surrogate: Annotated[list[str] | None, Option(help="Another model, whose gradients may guide attacks.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,

@@ -1,6 +1,7 @@
 """Several processes on one job, through torch.distributed."""
 
 import atexit
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -20,7 +21,9 @@ T = TypeVar("T")
 # A rank may wait long for a slower one. A dead rank is noticed at once, by its closed connection.
 PATIENCE = timedelta(days=1)
 RESUME = "Repeat the command to resume from the last checkpoint."
-OURS = "seawall"
+
+# The process groups that seawall made, as against a caller's own.
+_ours: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -76,11 +79,12 @@ ALONE = Ranks()
 def _join(**meeting: Any) -> None:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
     distributed.init_process_group(backend, timeout=PATIENCE, **meeting)
-    vars(distributed.group.WORLD)[OURS] = True
+    _ours.append(distributed.group.WORLD)
     atexit.register(_leave)
 
 
 def _leave() -> None:
+    _ours.clear()
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
@@ -93,7 +97,7 @@ def together(wanted: bool | None = None) -> Iterator[Ranks]:
         return
     if not distributed.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1 and "LOCAL_RANK" in os.environ:
         _join()
-    if not distributed.is_initialized() or not (wanted or OURS in vars(distributed.group.WORLD)):
+    if not distributed.is_initialized() or not (wanted or distributed.group.WORLD in _ours):
         yield ALONE
         return
     try:
@@ -120,6 +124,7 @@ def _run_rank(rank: int, size: int, threads: int, folder: Path, job: Callable[[]
 
 def launch(job: Callable[[], object], count: int) -> None:
     """Run a job on `count` ranks of this machine. Each gets one GPU, or its share of the cores."""
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     errors = multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
         try:

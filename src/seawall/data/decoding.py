@@ -2,7 +2,6 @@
 
 import io
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,8 +27,6 @@ LONGEST_DEFAULT_SIDE = 224
 SAMPLED_FILES = 200
 # Smaller files spend their time in Python, where threads only get in each other's way.
 THREADED_BYTES = 10_000
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 
 
 class Packed(NamedTuple):

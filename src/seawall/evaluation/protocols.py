@@ -8,6 +8,7 @@ from seawall.evaluation.campaign import Campaign
 from seawall.evaluation.ecoc_paper import EcocPaper
 from seawall.evaluation.effort import Effort
 from seawall.evaluation.search import Search
+from seawall.evaluation.sodef_paper import SodefPaper
 
 
 class Protocol(typing.Protocol):
@@ -25,4 +26,5 @@ class Seawall:
         Search(campaign, effort).run()
 
 
-PROTOCOLS: dict[str, Protocol] = {Seawall.name: Seawall(), AutoAttack.name: AutoAttack(), EcocPaper.name: EcocPaper()}
+_ALL: list[Protocol] = [Seawall(), AutoAttack(), EcocPaper(), SodefPaper()]
+PROTOCOLS = {protocol.name: protocol for protocol in _ALL}

@@ -54,7 +54,7 @@ def figure1(lab: Lab) -> Outputs:
         CURVE_ATTACK: {"protocol": replace(size.attacks, attacks=(CURVE_ATTACK,))},
         "our audit": {"effort": size.effort},
     }
-    figure, panels = plots.canvas(len(ways), note=f"{lab.data_name}, {lab.scale} scale")
+    figure, panels = plots.canvas(len(ways), note=lab.note)
     rows = []
     for axes, (way, options) in zip(panels, ways.items(), strict=True):
         curves = {
@@ -74,7 +74,7 @@ def _histograms(lab: Lab, model: nn.Module) -> dict[str, list[int]]:
     """The wrong bits of each successful attack. `es` keeps the last success, so no row stops early."""
     assert isinstance(model, ECOC)
     size = setup.SIZES[lab.scale]
-    pixels, labels = (part.to(lab.device) for part in lab.test.sample(size.images, SEED).batch())
+    pixels, labels = lab.attacked(size.images)
     engine = Engine(Linf(setup.eps(lab)), stream(SEED), diversity.BATCH_SIZE)
     model.requires_grad_(False)
 
@@ -104,7 +104,7 @@ def figure2(lab: Lab) -> Outputs:
 
     figures = {}
     for key, names in {"": [name for name in panels if not name.endswith(",2)")], "figure3": list(panels)}.items():
-        figures[key], drawn = plots.canvas(len(names), 3 if key else 2, note=f"{lab.data_name}, {lab.scale} scale")
+        figures[key], drawn = plots.canvas(len(names), 3 if key else 2, note=lab.note)
         for axes, name in zip(drawn, names, strict=True):
             plots.draw_hamming(axes, *panels[name])
             axes.set_title(name)

@@ -7,9 +7,9 @@ from seawall.evaluation.ecoc_paper import COLUMNS, CW, paper_threshold
 from seawall.evaluation.result import AuditResult
 from seawall.experiments import ecoc_setup as setup
 from seawall.experiments.ecoc_published import TABLE_2, TABLE_3, TABLE_4, Row
-from seawall.experiments.experiment import Experiment, Outputs, audited, claims, points
+from seawall.experiments.experiment import Experiment, Outputs, as_published, audited, bar_chart, claims, points
 from seawall.experiments.lab import Lab, Trainee
-from seawall.report import plots, wording
+from seawall.report import wording
 from seawall.report.tables import Table
 
 SHARED, VOTING = "Independent members beat shared ones", "ECOC beats soft voting"
@@ -30,14 +30,16 @@ class PaperTable:
     reduced: Mapping[str, Sequence[str]]  # the models of the scales that leave some out
     rival: str  # the model whose training time the baseline gets
     attacks: tuple[str, ...] = COLUMNS
-    image_factor: int = 1  # at the small scale; fewer attacks leave time for more images
+    image_factor: float = 1  # at the small scale, where cheaper attacks leave time for more images
 
     def trainees(self, lab: Lab) -> list[Trainee]:
         make = setup.adversarial_model if self.published is TABLE_4 else setup.model
         return [make(lab, name) for name in self.reduced.get(lab.scale, self.published)]
 
     def images(self, lab: Lab) -> int:
-        return min(len(lab.test), setup.SIZES[lab.scale].images * (self.image_factor if lab.scale == "small" else 1))
+        return min(
+            len(lab.test), round(setup.SIZES[lab.scale].images * (self.image_factor if lab.scale == "small" else 1))
+        )
 
     def passes(self, lab: Lab) -> int:
         return self.images(lab) * (replace(setup.SIZES[lab.scale].attacks, attacks=self.attacks).most_passes() + 300)
@@ -54,8 +56,7 @@ class PaperTable:
                 (name, "ours", *map(points, shares), *map(audited, ours), wording.duration(lab.seconds(trainee)))
             )
             if published := self.published.get(name):
-                cells = ("" if value is None else f"{value:.1f}" for value in published)
-                rows.append((name, "paper", *cells, *[""] * (len(ours) + 1)))
+                rows.append((name, "paper", *as_published(published), *[""] * (len(ours) + 1)))
             strongest = min(share for attack, share in attacked.items() if CW not in attack)
             bars[name] = shares[0] or 0, strongest, ours[0].robust_accuracy
 
@@ -64,8 +65,7 @@ class PaperTable:
         if CW in self.attacks:
             caption += f" The L2 bound is {paper_threshold(lab.test.shape[0]).eps:g}."
         caption += f" Clean accuracy is on the whole test set. The paper's rows are on {self.published_on}."
-        figure, (axes,) = plots.canvas(note=f"{lab.data_name}, {lab.scale} scale")
-        plots.draw_bars(axes, bars, ("clean", "the paper's best Linf attack", "our audit"))
+        figure = bar_chart(lab, bars, ("clean", "the paper's best Linf attack", "our audit"))
         table = Table(("model", "from", "clean", *self.attacks, *norms, "training"), rows, caption)
         return Outputs({"": table, "claims": claims(CLAIMS, audits)}, {"": figure})
 
@@ -86,13 +86,13 @@ PAIR = "SIMPLE", "ECOC(16,1)"
 FIVE = "SIMPLE", "ENSEMBLE6", "ECOC(16,4)", "ECOC(16,2)", "ECOC(16,1)"
 ADVERSARIAL = {"small": ("IndAdvT 2", "IndAdvT 5", "RegAdvT 2", "RegAdvT 5"), "smoke": ("IndAdvT 2", "RegAdvT 2")}
 EXPERIMENTS = {
-    "ecoc-table2": PaperTable(TABLE_2, "CIFAR-10", {"small": PAIR, "smoke": PAIR}, "ECOC(16,1)").experiment(
-        "Ten attacks on single networks, voting ensembles and ECOC, on CIFAR-10.", "cifar10", "cifar10"
-    ),
+    "ecoc-table2": PaperTable(
+        TABLE_2, "CIFAR-10", {"small": PAIR, "smoke": PAIR}, "ECOC(16,1)", COLUMNS, 0.5
+    ).experiment("Ten attacks on single networks, voting ensembles and ECOC, on CIFAR-10.", "cifar10", "cifar10"),
     "ecoc-table3": PaperTable(TABLE_3, "Fashion-MNIST", {"small": FIVE, "smoke": FIVE}, "ECOC(16,1)").experiment(
         "The same on Fashion-MNIST.", "fashion-mnist", "fashion-mnist"
     ),
-    "ecoc-table4": PaperTable(TABLE_4, "CIFAR-10", ADVERSARIAL, "IndAdvT 2", ("PGD-es", "PGD-cw-es"), 3).experiment(
+    "ecoc-table4": PaperTable(TABLE_4, "CIFAR-10", ADVERSARIAL, "IndAdvT 2", ("PGD-es", "PGD-cw-es"), 2).experiment(
         "IndAdvT against RegAdvT.", "fashion-mnist", "cifar10"
     ),
 }

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from seawall.evaluation.result import AuditResult
 from seawall.evaluation.statistics import paired_difference
 from seawall.experiments.lab import Lab, Trainee
-from seawall.report import wording
+from seawall.report import plots, wording
 from seawall.report.tables import Table
 
 
@@ -31,6 +31,16 @@ class Experiment:
 
 def points(share: float | None) -> str:
     return "" if share is None else f"{100 * share:.1f}"
+
+
+def as_published(row: Sequence[float | None]) -> list[str]:
+    return ["" if value is None else f"{value:.1f}" for value in row]
+
+
+def bar_chart(lab: Lab, bars: Mapping[str, Sequence[float]], series: Sequence[str]) -> Figure:
+    figure, (axes,) = plots.canvas(note=lab.note)
+    plots.draw_bars(axes, bars, series)
+    return figure
 
 
 def audited(result: AuditResult) -> str:

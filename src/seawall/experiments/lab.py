@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from seawall.attacks.engine import Attack, Engine, Rows
 from seawall.core import storage
 from seawall.core.progress import tell
-from seawall.core.runtime import workers
+from seawall.core.runtime import stream, workers
+from seawall.core.surface import own_surface
+from seawall.core.threat import Threat
 from seawall.data.images import ImageSet
 from seawall.data.named import NAMED
 from seawall.data.sources import fingerprints, load_test, load_training
@@ -27,6 +30,9 @@ from seawall.training.plan import Plan
 
 SCALES = "smoke", "small", "paper"
 SEED = 0
+BATCH_SIZE = 100
+
+Examples = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,24 @@ class Lab:
     def data_name(self) -> str:
         return Path(self.data).stem
 
+    @property
+    def note(self) -> str:
+        return f"{self.data_name}, {self.scale} scale"
+
+    def attacked(self, count: int) -> Examples:
+        """The images that an audit of this many takes."""
+        pixels, labels = self.test.sample(count, SEED).batch()
+        return pixels.to(self.device), labels.to(self.device)
+
+    def perturb(self, model: nn.Module, attack: Attack, threat: Threat, count: int) -> Examples:
+        rows = Rows(*self.attacked(count))
+        return Engine(threat, stream(SEED), BATCH_SIZE).run(attack, own_surface(model), rows).point, rows.labels
+
+    @torch.no_grad()
+    def accuracy(self, model: nn.Module, examples: Examples) -> float:
+        predicted = torch.cat([model(batch) for batch in examples[0].split(BATCH_SIZE)]).argmax(1)
+        return int((predicted == examples[1]).sum()) / len(predicted)
+
     def folder(self, trainee: Trainee) -> Path:
         return self.out / "runs" / slug(f"{self.data_name} {self.scale} {trainee.name}")
 
@@ -95,10 +119,20 @@ class Lab:
         self.model(trainee)
         return runs.read_run(self.folder(trainee)).seconds
 
-    def audit(self, trainee: Trainee, title: str, eps: float | list[float], norm: str, **options: Any) -> AuditResult:
+    def audit(
+        self,
+        trainee: Trainee,
+        title: str,
+        eps: float | list[float],
+        norm: str,
+        edit: Callable[[nn.Module], None] | None = None,
+        **options: Any,
+    ) -> AuditResult:
         model, folder = self.model(trainee), self.out / "audits" / self.folder(trainee).name / slug(title)
         if new := not folder.exists():
             tell(f"Attacking {trainee.name}: {title}")
+        if edit:
+            edit(model)
         return audit(model, self.test, eps, norm, seed=SEED, out=folder, progress=new, **options)
 
     def remember(self, trainee: Trainee, title: str, measure: Callable[[nn.Module], Any]) -> Any:
@@ -110,13 +144,11 @@ class Lab:
 
     def clean_accuracy(self, trainee: Trainee) -> float:
         """On the whole test set."""
-        return float(
-            self.remember(trainee, "clean", lambda model: audit(model, self.test, 0, progress=False).clean_accuracy)
-        )
+        return float(self.remember(trainee, "clean", lambda model: self.accuracy(model, self.attacked(len(self.test)))))
 
     def time_step(self, trainee: Trainee, repeats: int = 1) -> tuple[float, int]:
         """The seconds of one training step, from a trial of a few members, and the number of steps in the run."""
-        plan = self.plan(replace(trainee, backbone=None))
+        plan = self.plan(trainee)
         phase = plan.phases()[0]
         trainer = Trainer(phase.part(plan.build()).to(self.device), phase, self.splits[0], SEED)
         pupils = trainer.team.pupils

@@ -1,19 +1,22 @@
 """Run an experiment by name, and write its tables and plots."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from seawall.core import storage
 from seawall.core.errors import look_up
 from seawall.core.progress import tell
 from seawall.core.runtime import Device, choose_device
-from seawall.experiments import ecoc_figures, ecoc_tables
+from seawall.experiments import ecoc_figures, ecoc_tables, sodef_figures, sodef_tables
 from seawall.experiments.experiment import Experiment
 from seawall.experiments.lab import SCALES, Lab, slug
 from seawall.report import plots, wording
 from seawall.report.tables import Table
 
-EXPERIMENTS: dict[str, Experiment] = {**ecoc_tables.EXPERIMENTS, **ecoc_figures.EXPERIMENTS}
+EXPERIMENTS: dict[str, Experiment] = {
+    name: experiment
+    for module in (ecoc_tables, ecoc_figures, sodef_tables, sodef_figures)
+    for name, experiment in module.EXPERIMENTS.items()
+}
 
 
 def open_lab(name: str, out: Path, scale: str, data: str | None, device: Device) -> Lab:
@@ -27,11 +30,17 @@ def open_lab(name: str, out: Path, scale: str, data: str | None, device: Device)
 def estimate(name: str, lab: Lab) -> str:
     """From a trial step of each model that has yet to be trained."""
     experiment, training, attacking = EXPERIMENTS[name], 0.0, 0.0
-    waiting = [trainee for trainee in experiment.trainees(lab) if not lab.folder(trainee).exists()]
+    needed = {
+        lab.folder(trainee): trainee
+        for wanted in experiment.trainees(lab)
+        for trainee in (wanted.backbone, wanted)
+        if trainee
+    }
+    waiting = [trainee for folder, trainee in needed.items() if not folder.exists()]
     for trainee in waiting:
-        step, steps = lab.time_step(trainee)
-        recipe = lab.plan(replace(trainee, backbone=None)).recipe
-        if trainee.backbone and recipe.head and not recipe.head.finetune:
+        step, steps = lab.time_step(trainee.backbone or trainee)
+        recipe = lab.plan(trainee.backbone or trainee).recipe
+        if trainee.backbone and not trainee.settings.get("finetune"):
             steps = len(lab.splits[0]) // recipe.schedule.batch_size  # the backbone sees each image once
         # A training step costs about as much as three passes of an attack, beside those of its own attack.
         passes = recipe.schedule.batch_size * (3 + 2 * recipe.method.attack_steps * bool(recipe.method.eps))

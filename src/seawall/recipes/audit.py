@@ -68,7 +68,7 @@ def audit(
         split_of: A run's folder. Audit on the images that it held out, at its image size.
         minutes: Stop attacking after this long. The result is then labelled as cut short.
         surrogates: Other models for the same task, whose gradients may guide the attacks.
-        protocol: "seawall", "autoattack" or "ecoc-paper".
+        protocol: "seawall", "autoattack", "ecoc-paper" or "sodef-paper".
         mean, std: The normalisation that the model and the surrogates expect.
         output: The position or name of the scores, where the model returns several tensors.
         device: Run a copy of the model on this device. By default, it runs where it is.

@@ -116,23 +116,23 @@ def ecoc_regadvt(task: Task) -> Recipe:
     return _ecoc_adversarial(task, "regadvt")
 
 
-def _adversarial(task: Task, objective: str) -> Recipe:
+def _adversarial(task: Task, objective: str, epochs: float) -> Recipe:
     if task.paper:
         raise InputError("This recipe is a baseline that the ECOC paper lacks, so it has no --paper settings.")
     steps = 7 if task.bound() >= WIDE_EPS else 3
     method = Method(objective, task.bound(), attack_steps=steps, step_size=1.8 / steps)
-    schedule = Schedule(task.epochs(8), 128, 3e-3, muon_lr=0.02, weight_decay=0.05, checks=8)
+    schedule = Schedule(task.epochs(epochs), 128, 3e-3, muon_lr=0.02, weight_decay=0.05, checks=8)
     return Recipe(Architecture("single", "resnet" if task.colour else "cnn"), method, schedule, task.augmentation())
 
 
 def pgd_at(task: Task) -> Recipe:
     """One small network with PGD adversarial training."""
-    return _adversarial(task, "pgd")
+    return _adversarial(task, "pgd", epochs=8)
 
 
 def trades(task: Task) -> Recipe:
     """One small network with TRADES."""
-    return _adversarial(task, "trades")
+    return _adversarial(task, "trades", epochs=18)
 
 
 def _ode(task: Task, head: Head) -> Recipe:
@@ -149,7 +149,7 @@ def _ode(task: Task, head: Head) -> Recipe:
         )
     if task.eps:
         return replace(pgd_at(task), head=head)
-    schedule = Schedule(task.epochs(10), 128, 3e-3, muon_lr=0.02, weight_decay=0.05, checks=2)
+    schedule = Schedule(task.epochs(10 if task.colour else 6), 128, 3e-3, muon_lr=0.02, weight_decay=0.05, checks=2)
     architecture = Architecture("single", "resnet" if task.colour else "cnn")
     return Recipe(architecture, Method("cross-entropy"), schedule, task.augmentation(), head)
 

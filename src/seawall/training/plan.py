@@ -1,7 +1,6 @@
 """Everything that decides a run. Two runs with equal plans are the same run."""
 
 from dataclasses import dataclass
-from typing import Optional
 
 import torch
 from torch import nn
@@ -23,7 +22,7 @@ class Backbone:
     classes: int
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-    run: Optional["Plan"] = None
+    run: "Plan | None" = None
 
     @property
     def needs_code(self) -> bool:
