@@ -1,25 +1,18 @@
 """Single attacks against their peers, and the audit against the ECOC paper's attacks."""
 
-import argparse
 import tempfile
-import time
 from functools import partial
 
 import foolbox
 import torch
 from cleverhans.torch.attacks.projected_gradient_descent import projected_gradient_descent
-from measuring import machine
+from measuring import machine, timed
 
 import seawall
 from seawall.data.sources import load_test
 from seawall.evaluation.ecoc_paper import EcocPaper
 
 DATA, EPS = "fashion-mnist", 0.06
-
-
-def timed(job):
-    started = time.perf_counter()
-    return job(), time.perf_counter() - started
 
 
 def race(title, model, labels, jobs):
@@ -68,7 +61,6 @@ def against_the_paper(model, x, y):
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
     print(machine())
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as work:

@@ -5,32 +5,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from measuring import command, machine, median_seconds
-from paper_form import PaperForm
+from measuring import command, machine, median_seconds, stepper
+from paper_form import AS_THE_PAPER, AS_THE_PAPERS_INDADVT, PaperForm
 
 import seawall
-from seawall.core.runtime import workers
 from seawall.data.sources import load_test, load_training
-from seawall.recipes.train import make_plan
-from seawall.training.loop import Trainer
 
 DATA, PAPER_STEPS, EPS = "fashion-mnist", 36_000, 0.06
 ROUNDS = 5
-
-
-def trainer(recipe, images, weights=None, **settings):
-    """The paper's network, batch size and optimiser, in our loop."""
-    model_settings = {"network": "table5", "width": 1, "batch_size": 100, "muon_lr": 0, "lr": 1e-5, "noise": 0}
-    plan = make_plan(recipe, DATA, images, False, model_settings | settings, seed=0)
-    model = plan.build()
-    if weights:
-        model.load_state_dict(weights)
-    return Trainer(model, plan.recipe.phase(), images, seed=0)
-
-
-def step(trainer):
-    with workers(trainer.team.jobs, trainer.device) as mapper:
-        trainer.advance(mapper)
 
 
 def main():
@@ -44,15 +26,14 @@ def main():
     images = load_training(DATA)[0]
     pixels, labels = images.batch(slice(100))
     plain = PaperForm(model.code)
-    adversarial = {"attack_steps": 2, "step_size": 1 / 3, "linear_attack": False, "eps_warmup": 0, "clean_weight": 0}
     trained = model.state_dict()
     jobs = {
         "baseline": partial(plain.step, pixels, labels),
-        "new weights": partial(step, trainer("ecoc", images)),
-        "trained weights": partial(step, trainer("ecoc", images, trained)),
+        "new weights": stepper("ecoc", images, AS_THE_PAPER),
+        "trained weights": stepper("ecoc", images, AS_THE_PAPER, trained),
         "IndAdvT baseline": partial(plain.indadvt_step, pixels, labels, EPS, 2),
-        "IndAdvT, new weights": partial(step, trainer("ecoc-indadvt", images, **adversarial)),
-        "IndAdvT, trained weights": partial(step, trainer("ecoc-indadvt", images, trained, **adversarial)),
+        "IndAdvT, new weights": stepper("ecoc-indadvt", images, AS_THE_PAPERS_INDADVT),
+        "IndAdvT, trained weights": stepper("ecoc-indadvt", images, AS_THE_PAPERS_INDADVT, trained),
     }
     times = median_seconds(jobs, ROUNDS)
     for name, taken in times.items():

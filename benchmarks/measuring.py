@@ -10,6 +10,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 
+from seawall.core.runtime import workers
+from seawall.recipes.train import make_plan
+from seawall.training.loop import Trainer
+
 
 def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """The jobs take turns, so that a slow moment falls on all alike. The first turn only warms up."""
@@ -22,15 +26,37 @@ def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int) -> dic
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
-def command(*arguments: object) -> tuple[float, float]:
+def command(*arguments: object, threads: int | None = None) -> tuple[float, float]:
     """The seconds and the peak gigabytes of a whole `seawall` command."""
     started = time.perf_counter()
     # A child starts with its parent's memory on its account, so a small process stands between them.
-    measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=2); "
+    measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL); "
     measure += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
     line = [sys.executable, "-c", measure, sys.executable, "-m", "seawall", *map(str, arguments)]
-    peak = int(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    peak = int(subprocess.run(line, check=True, env=environment, stdout=subprocess.PIPE).stdout)
     return time.perf_counter() - started, peak / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+
+
+def timed(job: Callable[[], object]) -> tuple[object, float]:
+    started = time.perf_counter()
+    return job(), time.perf_counter() - started
+
+
+def stepper(recipe, images, settings, weights=None, device="cpu") -> Callable[[], None]:
+    """One step of a recipe's first phase, in our loop."""
+    plan = make_plan(recipe, "", images, False, settings, seed=0)
+    model, phase = plan.build(), plan.phases()[0]
+    if weights:
+        model.load_state_dict(weights)
+    trainer = Trainer(phase.part(model).to(device), phase, images, seed=0)
+
+    def step():
+        with workers(trainer.team.jobs, trainer.device) as mapper:
+            trainer.advance(mapper)
+
+    step.model, step.batch_size = trainer.model, phase.schedule.batch_size
+    return step
 
 
 def machine() -> str:
@@ -42,14 +68,18 @@ class Counted(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.passes = model, 0
+        self.model, self.forwards, self.backwards = model, 0, 0
+
+    @property
+    def passes(self) -> int:
+        return self.forwards + self.backwards
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        self._count(pixels)
+        self.forwards += len(pixels)
         scores = self.model(pixels)
         if scores.requires_grad:
             scores.register_hook(self._count)
         return scores
 
     def _count(self, rows: torch.Tensor) -> None:
-        self.passes += len(rows)
+        self.backwards += len(rows)

@@ -3,20 +3,34 @@
 import torch
 from torch import nn
 
+# The same network, batch size, optimiser and training attack, as settings of our recipes.
+AS_THE_PAPER = {"network": "table5", "width": 1, "batch_size": 100, "muon_lr": 0, "lr": 1e-5, "noise": 0}
+AS_THE_PAPERS_INDADVT = AS_THE_PAPER | {
+    "eps": 0.06,
+    "attack_steps": 2,
+    "step_size": 1 / 3,
+    "linear_attack": False,
+    "eps_warmup": 0,
+    "clean_weight": 0,
+}
 
-def member() -> nn.Module:
-    """Table 5, for Fashion-MNIST."""
-    layers = [(1, 32, 5, 1, 2), (32, 32, 5, 1, 2), (32, 32, 3, 2, 1)]
-    layers += [(32, 32, 3, stride, 1) for stride in (1, 1, 2, 1, 1, 2)] + [(32, 4, 2, 1, 1), (4, 4, 2, 1, 0)]
+
+def member(channels: int) -> nn.Module:
+    """Table 5, for Fashion-MNIST or for CIFAR-10."""
+    a, b, c, d = (32, 32, 32, 4) if channels == 1 else (32, 64, 128, 16)
+    layers = [(channels, a, 5, 1, 2), (a, a, 5, 1, 2), (a, a, 3, 2, 1)]
+    for before, after in (a, b), (b, c):
+        layers += [(before, after, 3, 1, 1), (after, after, 3, 1, 1), (after, after, 3, 2, 1)]
+    layers += [(c, d, 2, 1, 1), (d, d, 2, 1, 0)]
     body = [part for layer in layers for part in (nn.Conv2d(*layer), nn.ReLU())]
-    return nn.Sequential(*body, nn.Flatten(), nn.Linear(64, 1))
+    return nn.Sequential(*body, nn.Flatten(), nn.Linear(16 * d, 1))
 
 
 class PaperForm(nn.Module):
-    def __init__(self, code: torch.Tensor) -> None:
+    def __init__(self, code: torch.Tensor, channels: int = 1) -> None:
         super().__init__()
         self.code = code
-        self.members = nn.ModuleList(member() for _ in code.T)
+        self.members = nn.ModuleList(member(channels) for _ in code.T)
         self.optimiser = torch.optim.Adam(self.parameters(), lr=1e-5)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:

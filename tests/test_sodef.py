@@ -146,7 +146,7 @@ class Foreign(nn.Module):
         self.last.weight.detach().copy_(5 * torch.eye(10))
 
     def forward(self, x):
-        times = torch.tensor([0.0, 4.0])
+        times = torch.tensor([0.0, 2.0])
         return self.last(torchdiffeq.odeint_adjoint(self.field, self.backbone(x), times, rtol=1e-3, atol=1e-3)[-1])
 
 
@@ -165,8 +165,8 @@ def test_a_flow_that_masks_gradients_gets_no_inflated_figure(sodef_run, cnn):
     assert_valid(masked, model, case.x, case.y)
 
 
-def test_an_adjoint_ode_built_elsewhere_is_unmasked_or_doubted(cnn):
-    case = Case(cnn.model, cnn.x[:24], cnn.y[:24])
-    bare, masked = case.audit(eps=0.1), case.audit(Foreign(cnn.model), eps=0.1, effort="quick", minutes=0.15)
-    assert masked.robust.sum() <= bare.robust.sum() or not masked.reliable
+def test_an_adjoint_ode_built_elsewhere_is_unmasked(cnn):
+    case = Case(cnn.model, cnn.x[:12], cnn.y[:12])
+    bare, masked = case.audit(eps=0.1), case.audit(Foreign(cnn.model), eps=0.1, effort="quick")
+    assert masked.robust.sum() <= bare.robust.sum()
     assert masked.findings

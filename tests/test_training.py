@@ -158,6 +158,18 @@ def test_indadvt_trains_each_bit_on_its_own_worst_case(heads):
         torch.testing.assert_close(sum(objective.losses(member, batch)), (1 - worst).relu().sum(1).mean())
 
 
+@pytest.mark.parametrize("linear_attack", [True, False])
+def test_screening_changes_neither_indadvts_loss_nor_its_gradient(linear_attack):
+    model, _ = linear_ecoc(1)
+    member, x = model.members[0], torch.rand(64, 1, 3, 3, generator=stream(0))
+    member.network[1].weight.detach().mul_(20)
+    objective, found = IndAdvT(Adversary(make_threat("linf", 0.1), 2, 0.5), linear_attack, clean_weight=0.3), []
+    for last_loss in 0, 1:
+        loss = sum(objective.losses(member, Batch(x, torch.arange(64) % 4, stream(1), last_loss=last_loss)))
+        found.append((loss, torch.autograd.grad(loss, list(member.parameters()))))
+    torch.testing.assert_close(*found)
+
+
 def test_regadvt_trains_all_members_on_one_perturbation_against_the_decoder():
     model, batch = linear_ecoc(1)
     seen = {}

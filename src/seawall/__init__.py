@@ -42,8 +42,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "attacks":
-        return import_module("seawall.attacks")
+    if name in ("attacks", "pieces"):
+        return import_module(f"seawall.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'seawall' has no attribute '{name}'")
     return getattr(import_module(f"seawall.{_HOMES[name]}"), name)

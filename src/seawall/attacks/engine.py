@@ -98,6 +98,9 @@ class Engine:
     # A success shallower than this could be undone by rounding, so the row carries on.
     depth: float = 0.0
     interrupt: Callable[[], bool] = lambda: False
+    # torchdiffeq's adjoint solves a stable ODE backwards, where it is unstable, and gives up with a failed assertion.
+    # Where this is given it is told, and the batch goes on without a gradient.
+    diverged: Callable[[], None] | None = None
 
     def run(self, attack: Attack, surface: Surface, rows: Rows) -> Outcome:
         start = attack.rule.start(self.threat, rows.origin, self.generator) if rows.start is None else rows.start
@@ -144,7 +147,15 @@ class Engine:
         self, attack: Attack, surface: Surface, point: Tensor, labels: Tensor, targets: Tensor | None, gradient: bool
     ) -> Reading:
         def draw(pixels: Tensor) -> Reading:
-            return _read_once(attack, surface, pixels, labels, targets, gradient)
+            try:
+                return _read_once(attack, surface, pixels, labels, targets, gradient)
+            except AssertionError:
+                if not (gradient and self.diverged):
+                    raise
+            self.diverged()
+            return _read_once(attack, surface, pixels, labels, targets, False)._replace(
+                gradient=torch.zeros_like(point)
+            )
 
         first = draw(point)
         if attack.draws == 1 or (attack.jitter and not gradient):

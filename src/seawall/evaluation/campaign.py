@@ -94,7 +94,18 @@ class Campaign:
         return late
 
     def engine(self) -> Engine:
-        return Engine(self.ledger.threat, self.generator, self.subject.batch_size, self.ledger.depth, self.out_of_time)
+        return Engine(
+            self.ledger.threat,
+            self.generator,
+            self.subject.batch_size,
+            self.ledger.depth,
+            self.out_of_time,
+            self._diverged,
+        )
+
+    def _diverged(self) -> None:
+        words = "The model's backward pass failed on some batches, as an adjoint ODE solver's does when it diverges."
+        self.record.find("diverged", words, doubt=True)
 
     def open_images(self) -> Tensor:
         return self.ledger.open.nonzero()[:, 0]

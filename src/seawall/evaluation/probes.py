@@ -70,7 +70,8 @@ class Pilot:
                 (gradient,) = torch.autograd.grad(margin + 0 * pixels.sum(), pixels)
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, TypeError):  # NumPy refuses a tensor that needs a gradient; some steps have no backward
+        except (RuntimeError, TypeError, AssertionError):
+            # NumPy refuses a tensor that needs a gradient, some steps have no backward, and a solver's may diverge.
             return None
         damaged = int((~gradient.isfinite()).flatten(1).any(1).sum())
         return Slope(scores.detach(), gradient.nan_to_num(0, 0, 0).contiguous(), damaged)

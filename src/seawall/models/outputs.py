@@ -27,7 +27,7 @@ def _as_scores(value: Any, rows: int) -> Tensor | None:
         return None
     if rows == 1 and value.ndim < 2:  # the model squeezed its batch away
         value = value.reshape(1, -1)
-    if value.ndim == 0 or len(value) != rows or any(size != 1 for size in value.shape[2:]):
+    if value.ndim == 0 or value.shape[0] != rows or any(size != 1 for size in value.shape[2:]):
         return None
     scores: Tensor = value.reshape(rows, -1)
     # Whole numbers are scores if they are votes, but a single one is a predicted class.

@@ -18,7 +18,7 @@ class Parts(NamedTuple):
     classes: int
 
 
-class _Plain(nn.Module):
+class Plain(nn.Module):
     """A model that gives a plain tensor, whatever it wraps its output in."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -26,13 +26,15 @@ class _Plain(nn.Module):
         self.model = model
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return pick_scores(self.model(pixels), pixels.shape[0])
+        output = self.model(pixels)
+        # The checks in `pick_scores` would fix the batch size of an exported model.
+        return output if isinstance(output, Tensor) and output.ndim == 2 else pick_scores(output, pixels.shape[0])
 
 
 @torch.no_grad()
 def take_apart(model: nn.Module, shape: tuple[int, int, int]) -> Parts:
     """The parts of a copy. Where a model does not end in one linear layer, its scores serve as its features."""
-    body = _Plain(copy.deepcopy(model).cpu().float())
+    body = Plain(copy.deepcopy(model).cpu().float())
     pixels = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0))
     called: list[tuple[str, Tensor]] = []
     hooks = [

@@ -19,6 +19,7 @@ from seawall.core.surface import Classifier
 from seawall.defences.flow import ADAPTIVE, SOLVERS, Flow
 from seawall.models.about import about
 from seawall.models.foreign import CLASSES_FILE
+from seawall.models.surgery import Plain
 
 CHECKED_BATCHES = 1, 13
 # As a share of the largest score. An adaptive solver's own error is far above rounding.
@@ -34,7 +35,7 @@ def export(model: nn.Module, out: storage.PathLike) -> float:
     storage.require_new(path)
     if known.shape is None:
         raise InputError("The model does not say what size its images are. Give a size when you open it.")
-    model = copy.deepcopy(model).cpu().requires_grad_(False)
+    model = Plain(copy.deepcopy(model)).cpu().requires_grad_(False)
     batches = [_pictures(count, known.shape) for count in CHECKED_BATCHES]
     expected = [model(batch) for batch in batches]
     flows = [module for module in model.modules() if isinstance(module, Flow)]
@@ -42,8 +43,7 @@ def export(model: nn.Module, out: storage.PathLike) -> float:
     for flow in flows:
         flow.unroll()
     with _quietly():
-        program = torch.export.export(_Named(model), (batches[-1][:2].clone(),), dynamic_shapes=[{0: _any_batch()}])
-        content, exported = write(program, json.dumps(known.class_names))
+        content, exported = write(_trace(model, batches[-1][:2].clone()), json.dumps(known.class_names))
     difference = max(float((exported(x) - scores).abs().max()) for x, scores in zip(batches, expected, strict=True))
     if not difference <= tolerance * max(float(scores.abs().max()) for scores in expected):
         raise TrainingError(f"The exported scores differ from the model's by {difference:.3g}. Nothing was written.")
@@ -51,18 +51,11 @@ def export(model: nn.Module, out: storage.PathLike) -> float:
     return difference
 
 
-def _any_batch() -> object:
-    return torch.export.Dim("batch")
-
-
-class _Named(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        scores: Tensor = self.model(pixels)
-        return scores
+def _trace(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:
+    try:
+        return torch.export.export(model, (example,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    except Exception as error:  # it raises many kinds, for code that it cannot follow
+        raise InputError(f"torch.export cannot follow this model: {str(error).splitlines()[0]}") from error
 
 
 def _pictures(count: int, shape: tuple[int, int, int]) -> Tensor:

@@ -53,11 +53,17 @@ class Adversary:
     steps: int
     step_size: float  # a share of eps
 
-    def perturb(self, learner: nn.Module, scores: Classifier, loss: Loss, batch: Batch) -> Tensor:
-        attack = Attack(loss, Fixed(self.step_size, random_start=True), self.steps, Keep.LAST)
+    def start(self, batch: Batch) -> Tensor:
+        return self.threat.scaled(batch.strength).sample(batch.pixels, batch.generator)
+
+    def perturb(
+        self, learner: nn.Module, scores: Classifier, loss: Loss, batch: Batch, start: Tensor | None = None
+    ) -> Tensor:
+        attack = Attack(loss, Fixed(self.step_size), self.steps, Keep.LAST)
+        rows = Rows(batch.pixels, batch.labels, start=self.start(batch) if start is None else start)
         engine = Engine(self.threat.scaled(batch.strength), batch.generator, len(batch.labels))
         with evaluating(learner):
-            return engine.run(attack, own_surface(scores), Rows(batch.pixels, batch.labels)).point
+            return engine.run(attack, own_surface(scores), rows).point
 
 
 class Separately:
@@ -102,16 +108,18 @@ SCREEN_BELOW = 0.4
 SIZE_STEP = 4
 
 
+@torch.no_grad()
+def _short_of_margin(bits: Classifier, pixels: Tensor, codewords: Tensor) -> Tensor:
+    """The rows that matter. An image past the margin has no gradient, so leaving it out changes nothing."""
+    shortfall = hinge_loss(bits(pixels), codewords)
+    needed = -(-max(1, int(shortfall.count_nonzero())) // SIZE_STEP) * SIZE_STEP
+    return shortfall.argsort(descending=True)[:needed]
+
+
 def _hinge(bits: Classifier, pixels: Tensor, codewords: Tensor, screen: bool) -> Tensor:
-    """The mean of equation (1). An image past the margin has no gradient, so a screen can leave it out exactly."""
-    count = len(pixels)
-    if screen:
-        with torch.no_grad():
-            shortfall = hinge_loss(bits(pixels), codewords)
-        needed = -(-max(1, int(shortfall.count_nonzero())) // SIZE_STEP) * SIZE_STEP
-        rows = shortfall.argsort(descending=True)[:needed]
-        pixels, codewords = pixels[rows], codewords[rows]
-    return hinge_loss(bits(pixels), codewords).sum() / count
+    """The mean of equation (1)."""
+    rows = _short_of_margin(bits, pixels, codewords) if screen else slice(None)
+    return hinge_loss(bits(pixels[rows]), codewords[rows]).sum() / len(pixels)
 
 
 def _may_screen(member: nn.Module, batch: Batch) -> bool:
@@ -154,7 +162,13 @@ class IndAdvT(Separately):
             return -(bits * truth).sum(1) if self.linear_attack else hinge_loss(bits, truth)
 
         truth, screen = member.columns[batch.labels, column], _may_screen(member, batch)
-        yield (1 - self.clean_weight) * _hinge(bit, self.adversary.perturb(member, bit, loss, batch), truth, screen)
+        start = self.adversary.start(batch)
+        # An attack on the hinge loss never leaves a start that is past the margin, so such a row needs no attack either.
+        rows = _short_of_margin(bit, start, truth) if screen and not self.linear_attack else slice(None)
+        needed = replace(batch, pixels=batch.pixels[rows], labels=batch.labels[rows])
+        points = self.adversary.perturb(member, bit, loss, needed, start[rows])
+        share = (1 - self.clean_weight) * len(points) / len(start)
+        yield share * _hinge(bit, points, truth[rows], screen and self.linear_attack)
         if self.clean_weight:
             yield self.clean_weight * _hinge(bit, batch.pixels, truth, screen)
 
