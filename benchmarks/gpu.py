@@ -55,7 +55,7 @@ def steps(device, repeats, rounds):
             {"plain": partial(several, baseline), "ours": partial(several, ours)}, rounds
         ).values()
         print(
-            f"{name} step: {1000 * theirs / repeats:.0f} ms plain, {1000 * mine / repeats:.0f} ms ours, {theirs / mine:.1f}x"
+            f"{name} step: {theirs / repeats:.3g} s plain, {mine / repeats:.3g} s ours, {theirs / mine:.1f}x"
         )
 
 
@@ -66,7 +66,7 @@ def audit(device, epochs, images):
     run = partial(seawall.audit, model.to(device), "sample", EPS, n=images, progress=False)
     (ours, mine), (peer, theirs) = timed(run), timed(partial(run, protocol="autoattack"))
     print(
-        f"audit: {ours.robust_accuracy:.1%} against AutoAttack's {peer.robust_accuracy:.1%}, {theirs / mine:.0f}x sooner"
+        f"AutoAttack: our {ours.robust_accuracy:.1%} against their {peer.robust_accuracy:.1%}, {theirs / mine:.0f}x"
     )
 
 

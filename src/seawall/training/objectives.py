@@ -163,7 +163,7 @@ class IndAdvT(Separately):
 
         truth, screen = member.columns[batch.labels, column], _may_screen(member, batch)
         start = self.adversary.start(batch)
-        # An attack on the hinge loss never leaves a start that is past the margin, so such a row needs no attack either.
+        # An attack on the hinge loss never leaves a start that is past the margin, so such a row needs no attack.
         rows = _short_of_margin(bit, start, truth) if screen and not self.linear_attack else slice(None)
         needed = replace(batch, pixels=batch.pixels[rows], labels=batch.labels[rows])
         points = self.adversary.perturb(member, bit, loss, needed, start[rows])
