@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/seawall demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import seawall
 from seawall.data.decoding import read_images
+from seawall.evaluation.statistics import paired_difference
 
 RIVAL = """
 from pathlib import Path
@@ -101,6 +102,12 @@ def test_compare_pairs_like_audits_and_refuses_others(cli, audited, cnn_run, tmp
         status, _, error = cli("compare", audited, tmp_path / reason)
         assert status == 2
         assert reason in error.partition("because")[2]
+
+
+def test_a_paired_interval_covers_the_true_difference_when_one_model_never_loses():
+    draws = torch.rand(1000, 100, generator=torch.Generator().manual_seed(0))
+    intervals = [paired_difference(row < 0.6, row < 0.3)[1] for row in draws]
+    assert 0.93 < sum(low <= 0.3 <= high for low, high in intervals) / len(draws) < 0.98
 
 
 def test_awkward_names_stay_text(cli, tmp_path):

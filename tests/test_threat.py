@@ -52,3 +52,8 @@ def test_a_threat_excludes_nan_and_whatever_is_past_its_bound(norm):
     point = origin.clone()
     point[:, 0, 0, 0] += torch.tensor([0.1, 0.1001, torch.nan, -0.06])
     assert make_threat(norm, 0.1).contains(origin, point).tolist() == [True, False, False, False]
+
+
+@pytest.mark.parametrize(("text", "value"), [("8/255", 8 / 255), (" 0.5 / 255", 0.5 / 255), ("1e-2", 0.01)])
+def test_eps_may_be_written_as_a_fraction(text, value):
+    assert make_threat("linf", text).eps == value

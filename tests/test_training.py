@@ -67,6 +67,27 @@ def test_training_depends_on_its_seed_alone(bars):
     assert not torch.equal(train("ecoc-indadvt", bars, seed=1)(bars[0]), first(bars[0]))
 
 
+def test_members_train_to_the_same_weights_on_two_threads(bars):
+    threads, models = torch.get_num_threads(), []
+    try:
+        for count in 1, 2:
+            torch.set_num_threads(count)
+            models.append(train("ecoc-indadvt", bars))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
+def test_metrics_are_written_as_json_lines_and_for_tensorboard(bars, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train("pgd-at", bars, tmp_path / "run", tensorboard=tmp_path / "board")
+    lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    logged = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("training/loss")
+    assert [event.value for event in logged] == pytest.approx([line["loss"] for line in lines if "loss" in line])
+    assert "robust_accuracy" in lines[-1]
+
+
 def test_a_users_own_code_is_used_and_stored(bars, tmp_path):
     (tmp_path / "code.csv").write_text("1,0,0\n0,1,0\n0,0,1\n")
     train("ecoc", bars, tmp_path / "run", settings={"code": str(tmp_path / "code.csv")})

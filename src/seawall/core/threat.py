@@ -162,7 +162,8 @@ THREATS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2}
 
 def parse_eps(eps: Eps) -> float:
     try:
-        value = float(Fraction(eps.replace(" ", "")) if isinstance(eps, str) else eps)
+        above, slash, below = eps.partition("/") if isinstance(eps, str) else (eps, "", "")
+        value = float(above) / (float(below) if slash else 1)
     except (TypeError, ValueError, ZeroDivisionError, OverflowError):
         raise InputError(f"eps must be a number or a fraction such as 8/255, not {eps!r}.") from None
     if not 0 <= value < float("inf"):

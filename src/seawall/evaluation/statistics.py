@@ -1,6 +1,6 @@
 """How much of a figure is the luck of which images were drawn."""
 
-from scipy.special import bdtr, betaincinv
+from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
 LEVEL = 0.05
@@ -16,12 +16,9 @@ def binomial_interval(successes: int, count: int) -> tuple[float, float]:
 def paired_difference(first: Tensor, second: Tensor) -> tuple[float, tuple[float, float], bool]:
     """The difference in the share of true flags, its 95% interval, and whether it is beyond noise.
 
-    Only images on which the two differ count. The test is McNemar's exact one, and the interval inverts it.
+    The interval is Bonett and Price's (2012): Wald's for paired shares, with one more image won and one more lost.
     """
-    wins, losses = int((first & ~second).sum()), int((~first & second).sum())
-    differing, count = wins + losses, len(first)
-    if not differing:
-        unseen = binomial_interval(0, count)[1]
-        return 0.0, (-unseen, unseen), False
-    low, high = ((2 * share - 1) * differing / count for share in binomial_interval(wins, differing))
-    return (wins - losses) / count, (low, high), bool(2 * bdtr(min(wins, losses), differing, 0.5) < LEVEL)
+    wins, losses, count = int((first & ~second).sum()), int((~first & second).sum()), len(first)
+    centre, differing = (wins - losses) / (count + 2), (wins + losses + 2) / (count + 2)
+    half = float(ndtri(1 - LEVEL / 2)) * ((differing - centre**2) / (count + 2)) ** 0.5
+    return (wins - losses) / count, (max(-1, centre - half), min(1, centre + half)), abs(centre) > half

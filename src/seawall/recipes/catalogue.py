@@ -169,6 +169,12 @@ def sodef(task: Task) -> Recipe:
     return _ode(task, Head())
 
 
+def for_few_images(recipe: Recipe, images: int) -> Recipe:
+    """A small set would give too few steps in large batches."""
+    batch_size = min(recipe.schedule.batch_size, max(32, images // 40))
+    return replace(recipe, schedule=replace(recipe.schedule, batch_size=batch_size))
+
+
 def for_backbone(recipe: Recipe) -> Recipe:
     """Trained weights need gentler steps than new ones, and such networks are large."""
     schedule = replace(

@@ -20,7 +20,7 @@ from seawall.data.named import NAMED
 from seawall.data.sources import Data, fingerprints, load_training
 from seawall.models.about import about
 from seawall.recipes.backbones import Given, open_backbone
-from seawall.recipes.catalogue import RECIPES, Task, for_backbone
+from seawall.recipes.catalogue import RECIPES, Task, for_backbone, for_few_images
 from seawall.recipes.opening import load
 from seawall.training import runs
 from seawall.training.architecture import Inputs, choose_code
@@ -85,7 +85,9 @@ def make_plan(
         raise InputError("The default eps is an Linf bound. Give an eps with any other norm.")
     task = Task(data, images.shape[0] > 1, len(images.names), len(images), paper, eps)
     recipe = RECIPES[name](task)
-    recipe = (for_backbone(recipe) if given and not paper else recipe).changed(settings)
+    if not paper:
+        recipe = for_few_images(for_backbone(recipe) if given else recipe, len(images))
+    recipe = recipe.changed(settings)
     std, mean = torch.std_mean(images.sample(200, seed=0).batch()[0].double(), dim=(0, 2, 3))
     # Rounded, so that the plan is the same on every machine.
     mean_and_std = (tuple(round(value, 3) for value in values.tolist()) for values in (mean, std.clamp_min(0.01)))

@@ -1,5 +1,6 @@
 """A run from start to finish: its phases in turn, with checkpoints, in a folder that is published at the end."""
 
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,9 @@ class Course:
         phases, seconds, warnings, features = self.plan.phases(), 0.0, [], None
         for number, phase in enumerate(phases):
             # A frozen backbone's features are computed once, for all the phases in a row that use them.
+            started = time.monotonic()
             features = (features or encode(phase.encoder(model), self.images)) if phase.encoder else None
+            seconds += time.monotonic() - started
             trainer = Trainer(phase.part(model), phase, features or self.images, self.plan.seed, self.ranks)
             title = f"Training {self.plan.name}" + f", {phase.name}" * (len(phases) > 1)
             earlier = list(self.metrics)
