@@ -54,9 +54,7 @@ def steps(device, repeats, rounds):
         theirs, mine = median_seconds(
             {"plain": partial(several, baseline), "ours": partial(several, ours)}, rounds
         ).values()
-        print(
-            f"{name} step: {theirs / repeats:.3g} s plain, {mine / repeats:.3g} s ours, {theirs / mine:.1f}x"
-        )
+        print(f"{name} step: {theirs / repeats:.3g} s plain, {mine / repeats:.3g} s ours, {theirs / mine:.1f}x")
 
 
 def audit(device, epochs, images):
@@ -65,9 +63,7 @@ def audit(device, epochs, images):
     )
     run = partial(seawall.audit, model.to(device), "sample", EPS, n=images, progress=False)
     (ours, mine), (peer, theirs) = timed(run), timed(partial(run, protocol="autoattack"))
-    print(
-        f"AutoAttack: our {ours.robust_accuracy:.1%} against their {peer.robust_accuracy:.1%}, {theirs / mine:.0f}x"
-    )
+    print(f"AutoAttack: our {ours.robust_accuracy:.1%} against their {peer.robust_accuracy:.1%}, {theirs / mine:.0f}x")
 
 
 def main():

@@ -92,7 +92,7 @@ def test_torchrun_starts_the_command_line(cnn_run, tmp_path):
     ("recipe", "settings"),
     [
         ("ecoc", {"network": "table5", "heads": 2, "noise": 0, "muon_lr": 0.002, "average": 0.3}),
-        ("ensemble", {"network": "resnet"}),
+        ("ensemble", {"network": "cnn"}),
         ("ecoc-indadvt", {"step_size": 2}),
     ],
 )

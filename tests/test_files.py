@@ -63,7 +63,15 @@ def test_sixteen_bit_grey_is_scaled_and_not_clipped(suffix, tmp_path):
 
 def test_stray_files_are_ignored(photos):
     before = load_test(photos)
-    for stray in ".DS_Store", "cat/Thumbs.db", "cat/._0.png", "__MACOSX/cat/0.png", ".cache/0.png", "notes.txt":
+    for stray in (
+        ".DS_Store",
+        "cat/Thumbs.db",
+        "cat/._0.png",
+        "__MACOSX/cat/0.png",
+        ".cache/0.png",
+        "notes.txt",
+        "list.parquet",
+    ):
         (photos / stray).parent.mkdir(parents=True, exist_ok=True)
         (photos / stray).write_bytes(b"junk")
     assert load_test(photos).digest() == before.digest()
@@ -102,6 +110,35 @@ def test_test_folders_with_some_of_the_classes_are_mapped_by_name_or_refused(tmp
     (tmp_path / "test/dog").rename(tmp_path / "test/dogs")
     with pytest.raises(seawall.InputError, match="Did you mean 'dog'"):
         seawall.audit(model, tmp_path, 0)
+
+
+def test_a_class_called_train_is_not_taken_for_a_split(tmp_path):
+    for name in "bus", "train":
+        write_photos(tmp_path / name, {"day": 2, "night": 2})
+    with pytest.raises(seawall.InputError, match="could be a split, or a class like bus"):
+        load_training(tmp_path)
+
+
+def test_numbers_as_names_are_never_taken_for_places(tmp_path):
+    model = seawall.train("simple", write_photos(tmp_path / "a", dict.fromkeys("123", 5)), **TINY)
+    with pytest.raises(seawall.InputError, match="Unknown class '0'"):
+        seawall.audit(model, write_photos(tmp_path / "b", dict.fromkeys("01", 2)), 0)
+
+
+def test_other_validation_images_make_another_run(tmp_path):
+    for seed, split in enumerate(("train", "val", "test")):
+        write_photos(tmp_path / "set" / split, seed=seed)
+    seawall.train("simple", tmp_path / "set", tmp_path / "run", **TINY)
+    (tmp_path / "set/val/cat/0.png").unlink()
+    with pytest.raises(seawall.InputError, match="validation images"):
+        seawall.train("simple", tmp_path / "set", tmp_path / "run", **TINY)
+
+
+def test_the_working_directory_is_never_replaced(photos, tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(seawall.InputError, match="Name a new folder inside it"):
+        seawall.train("simple", photos, ".", **TINY)
 
 
 def write_parquet(path, images, named=True):

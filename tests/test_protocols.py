@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import EPS, Case, assert_valid, linear_case
+from oracle import EPS, Case, Wrapped, assert_valid, linear_case
 from pyautoattack import AutoAttack as Peer
 
 import seawall
@@ -88,3 +88,9 @@ def test_an_ecoc_audit_describes_the_code(ecoc):
     assert (section["row_distance"], section["error_threshold"]) == (4, 2)
     assert 0 < section["error_correlation"] < 1
     assert 0 < section["gradient_agreement"] < 1
+
+
+@pytest.mark.parametrize("protocol", [SHORT_PAPER, "sodef-paper", AutoAttack(iterations=2, queries=2)])
+def test_no_other_protocol_calls_a_masked_model_reliable(case, protocol):
+    masked = Wrapped(case.model, before=lambda x: (x * 255).round() / 255)
+    assert not case.audit(masked, protocol=protocol).reliable

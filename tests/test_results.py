@@ -14,6 +14,7 @@ from conftest import write_photos
 from safetensors.torch import load_file, save_file
 
 import seawall
+from seawall.attacks.blur import Blur
 from seawall.data.decoding import read_images
 from seawall.evaluation.statistics import paired_difference
 
@@ -193,3 +194,23 @@ def test_a_program_runs_without_seawall_and_can_be_audited(cnn_run, cnn, tmp_pat
     shipped, original = (cnn.audit(m, eps=0.06, effort="quick") for m in (seawall.load(tmp_path / "model.pt2"), model))
     assert shipped.class_names == original.class_names
     assert shipped.robust_accuracy == pytest.approx(original.robust_accuracy, abs=0.011)
+
+
+def test_an_export_is_in_eval_mode_and_its_activations_can_be_blurred(sample, tmp_path):
+    model = seawall.train("simple", sample, epochs=1, settings={"network": "resnet", "width": 0.1}).train()
+    seawall.export(model, tmp_path / "model.pt2")
+    assert model.training
+    found, x = [], sample[0][:4].clone().requires_grad_()
+    for one in model.eval(), seawall.load(tmp_path / "model.pt2"):
+        with Blur(1.0):
+            scores = one(x)
+        found.append((scores, torch.autograd.grad(scores[:, 0].sum(), x)))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+
+
+def test_mean_and_std_work_with_half_precision_weights(rival, sample, tmp_path):
+    torch.save(rival[1], tmp_path / "w.pt")
+    model = seawall.load(rival[0], weights=tmp_path / "w.pt", mean=0, std=1)
+    expected = seawall.audit(model, sample, 0).clean_accuracy
+    model[1].bfloat16()
+    assert seawall.audit(model, sample, 0).clean_accuracy == pytest.approx(expected, abs=0.05)

@@ -14,12 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from seawall.core.threat import lengths, per_row
 
-RELUS = {functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
 OTHER_ACTIVATIONS = {
-    *(functional.leaky_relu, functional.relu6, functional.hardtanh, functional.hardswish, functional.elu),
-    *(functional.silu, functional.gelu, functional.mish, functional.softplus),
-    *(torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid),
+    *("leaky_relu", "relu6", "hardtanh", "hardswish", "elu"),
+    *("silu", "gelu", "mish", "softplus", "tanh", "sigmoid"),
 }
+
+
+def call_name(func: Any) -> str:
+    """The same for a function, a method, and the operator that an exported model calls, such as relu.default."""
+    return str(getattr(func, "__name__", "")).partition(".")[0]
 
 
 class _WithSlope(torch.autograd.Function):
@@ -45,7 +48,8 @@ class Blur(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        known = func in RELUS or func in OTHER_ACTIVATIONS
+        name = call_name(func).removesuffix("_")
+        known = name == "relu" or name in OTHER_ACTIVATIONS
         if not (known and args and args[0].requires_grad and args[0].ndim > 1 and args[0].numel()):
             return func(*args, **kwargs)
 
@@ -55,7 +59,7 @@ class Blur(TorchFunctionMode):
 
         values = args[0].detach()
         reach = per_row(lengths(values) * (self.reach / values[0].numel() ** 0.5), values).clamp_(min=1e-6)
-        if func in RELUS:
+        if name == "relu":
             slope = functional.hardsigmoid(values * (3 / reach), inplace=True)
         else:
             slope = activation(values + reach).sub_(activation(values - reach)).div_(2 * reach)

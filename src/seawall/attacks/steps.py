@@ -10,6 +10,8 @@ from torch import Tensor
 from seawall.attacks.engine import Reading, State, StepRule
 from seawall.core.threat import Threat, per_row, unit
 
+MOMENTUM = 0.25
+
 
 @dataclass(frozen=True, kw_only=True)
 class GradientRule:
@@ -45,12 +47,11 @@ class Cosine(GradientRule):
     """Steps that shrink along a cosine, in the direction of a running mean of the gradient."""
 
     size: float
-    momentum: float = 0.25
 
     def advance(self, state: State, reading: Reading) -> Tensor:
         heading = unit(_gradient(reading))
         if state.step:
-            heading.add_(state.memory["heading"], alpha=self.momentum)
+            heading.add_(state.memory["heading"], alpha=MOMENTUM)
         state.memory["heading"] = heading
         return _climb(state, state.point, heading, self.size * (1 + math.cos(math.pi * state.step / state.steps)) / 2)
 

@@ -57,6 +57,12 @@ def within_memory(job: Callable[[], T], shrink: Callable[[], bool]) -> T:
         torch.cuda.empty_cache()
 
 
+def in_batches_of(size: int, job: Callable[[int], T]) -> T:
+    """Give the job this batch size, or the largest half of it that fits."""
+    sizes = [size >> halvings for halvings in range(size.bit_length())]
+    return within_memory(lambda: job(sizes[0]), lambda: sizes.pop(0) > 1)
+
+
 def derive_seed(*keys: int) -> int:
     return int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0])
 

@@ -121,6 +121,13 @@ def require_vacant(folder: Path) -> None:
         raise InputError(f"{folder} already exists and is not empty. Choose another folder, or remove it.")
 
 
+def require_publishable(folder: Path) -> None:
+    """A rename cannot take the place of the working directory, or of a mounted one."""
+    require_vacant(folder)
+    if folder.resolve() == Path.cwd() or folder.resolve().is_mount():
+        raise InputError(f"{folder} cannot be replaced. Name a new folder inside it, such as {folder / 'out'}.")
+
+
 def draft_of(folder: Path) -> Path:
     """Where a folder is put together, before one rename publishes it."""
     folder = folder.resolve()

@@ -58,7 +58,12 @@ def _subfolders(folder: Path) -> list[Path]:
 def splits(folder: Path) -> dict[str, Path]:
     """The folder of each split. A folder that holds the classes themselves has the one split "all"."""
     named = {SPLIT_NAMES.get(path.name.lower()): path for path in _subfolders(folder)}
-    return {split: path for split, path in named.items() if split and _subfolders(path)} or {"all": folder}
+    found = {split: path for split, path in named.items() if split and _subfolders(path)}
+    others = [path for path in _subfolders(folder) if path.name.lower() not in SPLIT_NAMES]
+    if len(found) == 1 and (other := next(filter(files_below, others), None)):
+        (path,) = found.values()
+        raise InputError(f"{path} could be a split, or a class like {other.name}. Name it as the data, or rename it.")
+    return found or {"all": folder}
 
 
 def read(folder: Path, shape: Shape | None) -> ImageSet:

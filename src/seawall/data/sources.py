@@ -71,7 +71,8 @@ def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, .
     if not images.class_names:
         return replace(images, class_names=names)
     numbers = tuple(map(str, range(len(names))))
-    places = {folders.plain(name): place for known in (numbers, aliases, names) for place, name in enumerate(known)}
+    by_number = () if any(map(str.isdecimal, names)) else numbers
+    places = {folders.plain(name): place for known in (by_number, aliases, names) for place, name in enumerate(known)}
     strangers = [name for name in images.class_names if folders.plain(name) not in places]
     if not strangers:
         labels = torch.tensor([places[folders.plain(name)] for name in images.class_names])[images.labels]
@@ -105,7 +106,9 @@ def _stored_splits(data: Data, shape: Shape | None) -> dict[str, Callable[[], Im
     if path.is_file() and path.suffix.lower() not in parquet.SUFFIXES:
         return {split: partial(arrays.read, path, ending) for split, ending in arrays.splits(path).items()}
     if path.exists():
-        if tables := folders.files_below(path, parquet.SUFFIXES):
+        tables = folders.files_below(path, parquet.SUFFIXES)
+        # Beside folders of images, a Parquet file is only a list of them.
+        if tables and len({file.parent for file in folders.files_below(path)}) < 2:
             return {split: partial(parquet.read, some, shape) for split, some in parquet.splits(path, tables).items()}
         return {split: partial(folders.read, place, shape) for split, place in folders.splits(path).items()}
     raise InputError(f"{unknown('data set', data, NAMED)} There is no such file or folder either.")

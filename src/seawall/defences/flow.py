@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -68,12 +70,10 @@ class Flow(nn.Module):
             return state
         solve = torchdiffeq.odeint_adjoint if self.solver.startswith("adjoint") else torchdiffeq.odeint
         method, times = self.solver.removeprefix("adjoint-"), state.new_tensor([start, end])
-        try:
+        with solving():
             path: Tensor = solve(
                 self.field, state, times, rtol=TOLERANCE, atol=TOLERANCE, method=method, options=SOLVERS[self.solver]
             )
-        except AssertionError as error:
-            raise _too_stiff(str(error)[:60]) from None
         return path[-1]
 
     def unroll(self) -> None:
@@ -96,6 +96,17 @@ class Flow(nn.Module):
                 self.fitted_steps.fill_(steps)
                 return
         raise _too_stiff(f"{STEP_COUNTS[-1]} steps do not reach an error of {TOLERANCE}")
+
+
+@contextmanager
+def solving() -> Iterator[None]:
+    """torchdiffeq gives up with a failed assertion, in an adjoint's backward pass too."""
+    try:
+        yield
+    except AssertionError as error:
+        if not str(error).startswith(("max_num_steps", "underflow in dt", "non-finite values")):
+            raise
+        raise _too_stiff(str(error)[:40]) from None
 
 
 def _read_steps(flow: Flow, keys: Any) -> None:

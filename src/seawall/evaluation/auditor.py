@@ -95,8 +95,8 @@ class Auditor:
         self.account, self.tensors = Account(), dict[str, Tensor]()
         self._started = time.monotonic()
         self.steadiness = sanity.check_steadiness(subject, images.batch(slice(4))[0], self.account.record)
-        if brief.protocol.name != "seawall" and subject.offered():
-            words = f"This defence can mask gradients, so the {brief.protocol.name} protocol may overrate it."
+        if brief.protocol.name.endswith("-paper"):
+            words = "A paper's own attacks are weak, and do not look for masked gradients."
             self.account.record.find("protocol", f"{words} Publish the default protocol's figure.", doubt=True)
         self.account.passes = self._take_passes()
 

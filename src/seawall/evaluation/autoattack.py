@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from seawall.attacks.engine import Rows
 from seawall.core.errors import import_extra
 from seawall.evaluation.campaign import Campaign
+from seawall.evaluation.diagnosis import diagnose
 from seawall.evaluation.effort import Effort
 
 ATTACKS = {"apgd-ce": "APGD-CE", "apgd-t": "APGD-T", "fab-t": "FAB-T", "square": "Square"}
@@ -58,6 +59,9 @@ class AutoAttack:
             elif len(images := campaign.open_images()):
                 with campaign.stage(name):
                     ledger.submit(images, attack(Rows(ledger.origin[images], ledger.labels[images])))
+        if campaign.subject.offered() or (ledger.open.any() and diagnose(campaign).symptoms.keys() - {"damaged"}):
+            words = "This model may mask its gradients, and then AutoAttack overrates it."
+            campaign.record.find("protocol", f"{words} Publish the default protocol's figure.", doubt=True)
 
     def _peer(self, campaign: Campaign) -> Any:
         threat, subject = campaign.ledger.threat, campaign.subject
@@ -74,7 +78,10 @@ class AutoAttack:
         return peer
 
     def _attack(self, campaign: Campaign, peer: Any, rows: Rows) -> Tensor:
-        points, size = rows.origin.clone(), campaign.subject.calling.batch_size or BATCH_SIZE
+        points, size = (
+            rows.origin.clone(),
+            max(1, (campaign.subject.calling.batch_size or BATCH_SIZE) >> campaign.subject.halvings),
+        )
         with suppress(_OutOfTime):
             for first in range(0, len(points), size):
                 part = slice(first, first + size)

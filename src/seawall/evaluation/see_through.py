@@ -15,6 +15,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
+from seawall.attacks.blur import call_name
+
 ROUNDING = {"round", "floor", "ceil", "trunc", "fix"}
 EXITS = {"numpy", "__array__", "tolist", "__dlpack__", "__deepcopy__"}
 CUTS = {"detach", "detach_", "data"}
@@ -32,7 +34,7 @@ REMEMBERED = 24
 
 
 def _name(func: Any) -> str:
-    name: str = getattr(func, "__name__", "")
+    name = call_name(func)
     return getattr(func.__self__, "__name__", "") if name == "__get__" else name
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from seawall.attacks.blur import call_name
 from seawall.core.surface import Scores
 from seawall.evaluation.see_through import LAYERS
 from seawall.models.subject import Subject
@@ -47,7 +48,7 @@ class _Skip(TorchFunctionMode):
         self.in_field = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        start, is_layer = self.start, getattr(func, "__name__", "") in LAYERS
+        start, is_layer = self.start, call_name(func) in LAYERS
         waiting = is_layer and not (self.in_field or self.tied)
         if waiting and start is not None and isinstance(args[0], Tensor) and args[0].shape == start.shape:
             self.tied, args = True, (args[0].detach() + (start - start.detach()), *args[1:])

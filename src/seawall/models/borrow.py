@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seawall.nets.normalise import Normalise
+
 
 class Loan(ExitStack):
     """Holds modules until it exits."""
@@ -43,7 +45,9 @@ class Loan(ExitStack):
         return itertools.chain(*(m.parameters(False) for m in modules), *(m.buffers(False) for m in modules))
 
     def first_weight(self) -> Tensor | None:
-        return next((tensor for tensor in self.tensors() if tensor.is_floating_point()), None)
+        """Parameters come before buffers, and a normalisation's own do not count."""
+        own = {id(b) for m in self.modules.values() if isinstance(m, Normalise) for b in m.buffers()}
+        return next((tensor for tensor in self.tensors() if id(tensor) not in own and tensor.is_floating_point()), None)
 
     def _hold(self, model: nn.Module) -> None:
         if id(model) in self.modules:

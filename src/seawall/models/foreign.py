@@ -134,7 +134,11 @@ def torchvision_model(name: str, classes: int | None) -> Foreign:
             shape=(3, settings.crop_size[0], settings.crop_size[-1]), class_names=tuple(published.meta["categories"])
         )
     try:
-        model = models.get_model(name, num_classes=classes) if classes else models.get_model(name, weights=published)
+        options = {"num_classes": classes} if classes else {"weights": published}
+        if classes and name in ("inception_v3", "googlenet"):
+            # Their published weights, and any that are tuned from those, expect this second normalisation.
+            options |= {"transform_input": True, "init_weights": True}
+        model = models.get_model(name, **options)
     except OSError as error:
         raise _download_failed(f"torchvision:{name}", error) from None
     return Foreign(model, known, settings.mean, settings.std)

@@ -24,6 +24,7 @@ CPU_BATCH_BYTES = 24 * 2**20
 CPU_MOST_BYTES = 768 * 2**20
 GPU_BATCH_BYTES = 4 * 2**30
 FIRST_LOOK, LONGER_LOOK = 16, 256
+MOST_HALVINGS = 12
 # The pixels that the rows of one engine run may hold. This keeps its working memory small and flat.
 RUN_PIXELS = 2**19
 
@@ -55,7 +56,7 @@ class Subject:
             raise InputError("Give mean and std together.")
         wanted = None if calling.device is None else torch.empty(0, device=choose_device(calling.device)).device
         self.model, self.calling, self.loan = loan.take(model, wanted), calling, loan
-        self.passes, self.sample = 0, pixels
+        self.passes, self.halvings, self.sample = 0, 0, pixels
         self.device, self.dtype = wanted or torch.device("cpu"), pixels.dtype
         self.layout = torch.contiguous_format
         self.normalise = None
@@ -63,6 +64,8 @@ class Subject:
             self.normalise = Normalise(calling.mean, calling.std)
 
         self._first_call(pixels[:2])
+        if self.normalise:
+            self.normalise.to(self.device)
         self.batch_size = calling.batch_size or self._fit_batch(pixels[:2].to(self.device))
         require_positive(batch_size=self.batch_size)
         sample = pixels[:FIRST_LOOK].to(self.device)
@@ -89,12 +92,15 @@ class Subject:
     def rounding_depth(self, scores: Tensor) -> float:
         """How far past the boundary a point must be, to stay misclassified in another batch."""
         spread = (scores.amax(1) - scores.amin(1)).nan_to_num(0, 0, 0)
-        return max(1e-5, torch.finfo(self.dtype).eps / 2) * float(spread.median())
+        # A GPU's convolutions keep ten bits of a float32 by default.
+        return max(1e-3 if self.device.type == "cuda" else 1e-5, torch.finfo(self.dtype).eps / 2) * float(
+            spread.median()
+        )
 
     def prepare(self, pixels: Tensor, layout: torch.memory_format | None = None) -> Tensor:
         """Always a copy: some models change their input."""
         if self.normalise:
-            pixels = self.normalise.to(pixels.device)(pixels)
+            pixels = self.normalise(pixels)
         return pixels.to(self.dtype, copy=True, memory_format=layout or self.layout)
 
     def raw(self, pixels: Tensor, layout: torch.memory_format | None = None) -> Tensor:
@@ -117,8 +123,8 @@ class Subject:
         return within_memory(run, self.halve_batch)
 
     def halve_batch(self) -> bool:
-        self.batch_size //= 2
-        return self.batch_size > 0
+        self.batch_size, self.halvings = max(1, self.batch_size // 2), self.halvings + 1
+        return self.halvings <= MOST_HALVINGS
 
     def offered(self) -> dict[str, Surface]:
         """The surfaces that the model offers of its own accord."""
@@ -164,7 +170,7 @@ class Subject:
                 return self._follow_weights()
             except InputError:
                 raise
-            except RuntimeError as error:
+            except (RuntimeError, AssertionError, ValueError) as error:
                 if last_try:
                     shape = " x ".join(map(str, pixels.shape[1:]))
                     raise InputError(f"The model failed on images of {shape}: {error}") from error

@@ -32,7 +32,7 @@ def _call(template: nn.Module, tensors: dict[str, Tensor], pixels: Tensor, pixel
 
 def each_output(networks: Sequence[nn.Module], pixels: Tensor, alike: bool) -> Tensor:
     """(networks, batch, outputs). `alike` promises that the networks differ in their weights alone."""
-    # In train mode, BatchNorm would update the stacked copies of its statistics, and not its own.
+    # In train mode, a layer might update the stacked copies of its buffers, and not its own.
     # A torch function mode, by which an attack changes the gradients, cannot see through `vmap`.
     plain = not (networks[0].training or torch.overrides.has_torch_function((pixels,)))
     if alike and plain and pixels.device.type in GROUPING_DEVICES:

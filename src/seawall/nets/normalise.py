@@ -30,7 +30,7 @@ class Normalise(nn.Module):
         # A grey image becomes a colour one here, which is how a colour network takes it.
         if not {len(self.mean), len(self.std)} <= {1, pixels.shape[-3], 3 if pixels.shape[-3] == 1 else 1}:
             raise InputError(f"mean and std need one number, or one for each of the {pixels.shape[-3]} channels.")
-        return (pixels - self.mean) / self.std
+        return ((pixels - self.mean.to(pixels.device)) / self.std.to(pixels.device)).to(pixels.dtype)
 
 
 class AsColour(nn.Module):

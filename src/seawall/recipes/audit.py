@@ -81,7 +81,7 @@ def audit(
     attacks = look_up("protocol", protocol, PROTOCOLS) if isinstance(protocol, str) else protocol
     threats, folder = _threats(norm, eps), None if out is None else Path(out).expanduser()
     if folder and not (folder / RECORD).exists():
-        storage.require_vacant(folder)
+        storage.require_publishable(folder)
     with torch.inference_mode(False):
         images = _images_for(model, data, split_of).sample(n or 2**62, seed)
 

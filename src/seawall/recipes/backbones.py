@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import nn
 
 from seawall.core.runtime import seeded
@@ -34,7 +35,16 @@ def open_backbone(model: nn.Module, shape: Shape) -> Given:
         return Given(model, record, code)
     if known.plan and known.plan.backbone and known.plan.backbone.needs_code:
         return Given(model, own, model)
-    # A model that seawall opened may have been edited since.
+    return Given(model, record, None) if _rebuilds(record, model, shape) else Given(model, own, model)
+
+
+@torch.no_grad()
+def _rebuilds(record: Backbone, model: nn.Module, shape: Shape) -> bool:
+    """A model that seawall opened may have been edited since."""
     with seeded(0):
-        unedited = repr(record.rebuild()) == repr(model)
-    return Given(model, record, None) if unedited else Given(model, own, model)
+        rebuilt, pixels = record.rebuild(), torch.rand(2, *shape)
+    if repr(rebuilt) != repr(model):
+        return False
+    rebuilt.load_state_dict(model.state_dict())
+    ours, theirs = (nn.Sequential(*take_apart(one, shape)[:2]).eval()(pixels) for one in (rebuilt, model))
+    return torch.allclose(ours, theirs, atol=1e-4)

@@ -16,9 +16,11 @@ from seawall.core import storage
 from seawall.core.errors import InputError, TrainingError, import_extra, look_up
 from seawall.core.runtime import stream
 from seawall.core.surface import Classifier
+from seawall.data.images import ImageSet
 from seawall.defences.flow import ADAPTIVE, SOLVERS, Flow
 from seawall.models.about import about
 from seawall.models.foreign import CLASSES_FILE
+from seawall.models.subject import Calling, borrowed
 from seawall.models.surgery import Plain
 
 CHECKED_BATCHES = 1, 13
@@ -35,15 +37,16 @@ def export(model: nn.Module, out: storage.PathLike) -> float:
     storage.require_new(path)
     if known.shape is None:
         raise InputError("The model does not say what size its images are. Give a size when you open it.")
-    model = Plain(copy.deepcopy(model)).cpu().requires_grad_(False)
-    batches = [_pictures(count, known.shape) for count in CHECKED_BATCHES]
-    expected = [model(batch) for batch in batches]
-    flows = [module for module in model.modules() if isinstance(module, Flow)]
+    plain, batches = Plain(copy.deepcopy(model)).cpu(), [_pictures(count, known.shape) for count in CHECKED_BATCHES]
+    flows = [module for module in plain.modules() if isinstance(module, Flow)]
     tolerance = ADAPTIVE_TOLERANCE if any(SOLVERS[flow.solver] is ADAPTIVE for flow in flows) else TOLERANCE
-    for flow in flows:
-        flow.unroll()
-    with _quietly():
-        content, exported = write(_trace(model, batches[-1][:2].clone()), json.dumps(known.class_names))
+    # Borrowing checks that the model takes these images, and puts every module that it calls in eval mode.
+    with borrowed(plain, ImageSet(batches[-1], torch.zeros(len(batches[-1]))), Calling(), seed=0):
+        expected = [plain(batch) for batch in batches]
+        for flow in flows:
+            flow.unroll()
+        with _quietly():
+            content, exported = write(_trace(plain, batches[-1][:2].clone()), json.dumps(known.class_names))
     difference = max(float((exported(x) - scores).abs().max()) for x, scores in zip(batches, expected, strict=True))
     if not difference <= tolerance * max(float(scores.abs().max()) for scores in expected):
         raise TrainingError(f"The exported scores differ from the model's by {difference:.3g}. Nothing was written.")

@@ -35,9 +35,11 @@ def load(
     if folder.is_dir() or (folder.name and storage.draft_of(folder).is_dir()):
         if any(option is not None for option in (weights, mean, std, size)):
             raise InputError(f"{source} is a run, which has its own weights, normalisation and image size.")
-        with seeded(0):
-            code = open_foreign(backbone).model if isinstance(backbone, str) else backbone
-        return runs.load(source, code).to(chosen)
+        if isinstance(backbone, str):
+            record, whole = runs.read_run(source).plan.backbone, load(backbone)
+            # A run that has stored its backbone's normalisation wants the bare network.
+            backbone = whole[1] if record and record.mean and _is_normalised(whole) else whole  # type: ignore[index]
+        return runs.load(source, backbone).to(chosen)
     if (mean is None) != (std is None):
         raise InputError("Give mean and std together.")
     with seeded(0):
@@ -49,6 +51,10 @@ def load(
     if mean is not None and std is not None:
         model = nn.Sequential(Normalise(mean, std), model)
     return label(model.to(chosen), known)
+
+
+def _is_normalised(model: nn.Module) -> bool:
+    return isinstance(model, nn.Sequential) and isinstance(model[0], Normalise)
 
 
 def _listed(values: PerChannel | None) -> list[float] | None:

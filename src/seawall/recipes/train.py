@@ -58,10 +58,12 @@ def train(
     require_whole(seed=seed)
     chosen, folder = choose_device(device), None if out is None else Path(out).expanduser()
     if folder and not (folder / runs.RECORD).exists():
-        storage.require_vacant(folder)
+        storage.require_publishable(folder)
     start = backbone if backbone is None or isinstance(backbone, nn.Module) else load(backbone)
     with torch.inference_mode(False), together(distributed) as ranks:
         splits = load_training(data, size or about(start).shape)
+        if size and splits[0].shape != size:
+            raise InputError(f"Only image files are resized. These images have the shape {splits[0].shape}.")
         given = None if start is None else open_backbone(start, splits[0].shape)
         options = {key: value for key, value in {"epochs": epochs, "eps": eps}.items() if value is not None}
         name = data if isinstance(data, str) and data in NAMED else ""
@@ -85,6 +87,8 @@ def make_plan(
         raise InputError("The default eps is an Linf bound. Give an eps with any other norm.")
     task = Task(data, images.shape[0] > 1, len(images.names), len(images), paper, eps)
     recipe = RECIPES[name](task)
+    if given and recipe.head and eps:
+        raise InputError("A head learns from clean images, so with a backbone it takes no eps. Give a robust backbone.")
     if not paper:
         recipe = for_few_images(for_backbone(recipe) if given else recipe, len(images))
     recipe = recipe.changed(settings)
@@ -108,11 +112,11 @@ def carry_out(
     tensorboard: Path | None = None,
     ranks: Ranks = ALONE,
 ) -> nn.Module:
-    if out and ranks.decide(lambda: holds(out, plan)):
-        if progress:
-            tell(f"{out} already holds this run.")
-        return runs.load(out, given.code if given else None)
     start, seen = given.model if given else None, fingerprints(splits)
     if (inherited := about(start).seen) is not None:
         seen = torch.cat([seen, inherited[~torch.isin(inherited, seen)]])
+    if out and ranks.decide(lambda: holds(out, plan, seen)):
+        if progress:
+            tell(f"{out} already holds this run.")
+        return runs.load(out, given.code if given else None)
     return Course(plan, splits, out, progress, ranks).run(plan.build(start), device, seen, tensorboard)

@@ -9,9 +9,11 @@ from torch import Tensor
 from seawall.core.errors import InputError
 from seawall.core.threat import make_threat
 from seawall.data.images import ImageSet
+from seawall.evaluation.campaign import Record
 from seawall.evaluation.ledger import predictions
 from seawall.evaluation.provenance import weights_digest
 from seawall.evaluation.result import AuditResult
+from seawall.evaluation.sanity import check_steadiness
 from seawall.models.foreign import is_library, runs_code
 from seawall.models.subject import Calling, Model, Subject, borrowed
 
@@ -42,6 +44,7 @@ def verify(result: AuditResult, model: Model) -> Verification:
     calling = Calling(*(stored.settings[key] for key in ("mean", "std", "output")))
     with borrowed(model, images, calling, result.seed) as subject:
         same_weights = weights_digest(subject) == stored.weights
+        steadiness = check_steadiness(subject, images.batch(slice(4))[0], Record())
         blocks = torch.arange(len(images)).split(subject.rows_per_run)
         correct, broken_at = map(
             torch.cat, zip(*(_judge(subject, result, images, rows) for rows in blocks), strict=True)
@@ -59,6 +62,8 @@ def verify(result: AuditResult, model: Model) -> Verification:
         "The robust accuracy differs.": shown == claimed and int(standing.sum()) / count == result.robust_accuracy,
     }
     problems = [words for words, passed in checks.items() if not passed]
+    if problems and (steadiness.randomised or steadiness.batch_dependent):
+        problems.append("The model is randomised, or depends on its batch, so no check can repeat its verdicts.")
     return Verification(int(correct.sum()) / count, shown[-1], int((correct & ~standing).sum()), problems)
 
 

@@ -99,8 +99,8 @@ def build(
         last = copy.deepcopy(given.last) if fits else nn.Linear(given.features, outputs)
         return nn.Sequential(copy.deepcopy(given.body), last).requires_grad_()
 
-    # Another library's layers may not work under `vmap`.
-    alike = given is None and not is_library(architecture.network)
+    # Under `vmap`, BatchNorm fails in bfloat16, and another library's layers may not work at all.
+    alike = given is None and architecture.network in ("table5", "cnn")
     if code is not None:
         if code.shape[1] % heads:
             raise InputError(f"ECOC({code.shape[1]}, {heads}) cannot be built: heads must divide the number of bits.")

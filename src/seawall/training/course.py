@@ -23,19 +23,20 @@ from seawall.training.validation import best_check, diagnose
 CHECKPOINTS = "checkpoint-{}.safetensors"
 
 
-def holds(folder: Path, plan: Plan) -> bool:
+def holds(folder: Path, plan: Plan, seen: Tensor) -> bool:
     """Whether the folder has this very run. It is refused if it has anything else."""
     if not (folder / runs.RECORD).exists():
         storage.require_vacant(folder)
         return False
     stored = runs.read_run(folder).plan
-    if stored == plan:
+    # The plan has the training images' hash, and `seen` covers the validation images too.
+    if stored == plan and torch.equal(runs.read_seen(folder), seen):
         return True
     before, now = (
         {"recipe": p.name, "data": p.data_digest, "seed": p.seed, "backbone": p.backbone, **p.recipe.settings()}
         for p in (stored, plan)
     )
-    changes = ", ".join(key for key in now if before.get(key) != now[key]) or "code or classes"
+    changes = ", ".join(key for key in now if before.get(key) != now[key]) or "code, classes or validation images"
     raise InputError(f"{folder} holds another run (it differs in: {changes}). Choose another folder, or remove it.")
 
 
@@ -55,24 +56,24 @@ class Course:
             if tensorboard and self.ranks.first:
                 import_extra("tensorboard")
                 self.board = stack.enter_context(import_extra("torch.utils.tensorboard").SummaryWriter(tensorboard))
-            self.ranks.decide(self._begin)
+            self.ranks.decide(lambda: self._begin(seen))
             run = self._train(model.to(device))
         for warning in run.warnings:
             tell(f"Warning: {warning}")
-        self.ranks.decide(lambda: self._publish(model, run, seen))
+        self.ranks.decide(lambda: self._publish(model, run))
         return runs.finish(model.cpu(), self.plan, self.out, self.metrics, seen)
 
-    def _begin(self) -> None:
+    def _begin(self, seen: Tensor) -> None:
         """A draft with no checkpoint holds no work, so a run with other settings may take its place."""
-        if self.draft and not (any(self.draft.glob(CHECKPOINTS.format("*"))) and holds(self.draft, self.plan)):
+        if self.draft and not (any(self.draft.glob(CHECKPOINTS.format("*"))) and holds(self.draft, self.plan, seen)):
             if not (self.draft / runs.RECORD).exists():
                 storage.require_vacant(self.draft)
             runs.write_run(self.draft, Run(self.plan))
+            runs.write_seen(self.draft, seen)
 
-    def _publish(self, model: nn.Module, run: Run, seen: Tensor) -> None:
+    def _publish(self, model: nn.Module, run: Run) -> None:
         if self.out and self.draft:
             storage.write_tensors(self.draft / runs.WEIGHTS, model.state_dict())
-            runs.write_seen(self.draft, seen)
             runs.write_run(self.draft, run)
             storage.publish(self.out)
             for checkpoint in self.out.glob(CHECKPOINTS.format("*")):

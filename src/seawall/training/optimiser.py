@@ -33,6 +33,9 @@ class Schedule:
         require_positive(epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, checks=self.checks)
         if not (self.muon_lr >= 0 and self.weight_decay >= 0 and 0 <= self.average <= 1 and 0 <= self.momentum < 1):
             raise InputError("muon_lr and weight_decay must not be negative; average and momentum must lie in [0, 1].")
+        places = [place for place, _ in self.curve]
+        if not places or places != sorted(places) or min(share for _, share in self.curve) < 0:
+            raise InputError("curve needs points in the order of the run, with no negative rate.")
 
     def steps(self, images: int) -> int:
         return max(1, round(self.epochs * images / min(self.batch_size, images)))

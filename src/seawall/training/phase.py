@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seawall.core.runtime import evaluating, fits_on, stream
+from seawall.core.runtime import evaluating, fits_on, in_batches_of, stream
 from seawall.core.spool import joined
 from seawall.core.threat import Threat
 from seawall.data.augment import Augmentation
@@ -41,10 +41,13 @@ class Phase:
 
 def encode(encoder: nn.Module, images: ImageSet) -> ImageSet:
     device = next(encoder.parameters(), torch.zeros(())).device
-    batches = torch.arange(len(images)).split(max(16, ENCODED_PIXELS // math.prod(images.shape)))
+
+    def features(size: int) -> Tensor:
+        batches = torch.arange(len(images)).split(size)
+        return joined(encoder(images.batch(rows)[0].to(device, torch.float32)).cpu() for rows in batches)
+
     with evaluating(encoder), torch.no_grad():
-        features = joined(encoder(images.batch(rows)[0].to(device, torch.float32)).cpu() for rows in batches)
-    return ImageSet(features, images.labels)
+        return ImageSet(in_batches_of(max(16, ENCODED_PIXELS // math.prod(images.shape)), features), images.labels)
 
 
 class Batches:

@@ -5,17 +5,17 @@ as one stack. A lone learner's batch is shared out among the ranks, with Distrib
 """
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from seawall.core.errors import InputError
+from seawall.core.errors import InputError, TrainingError
 from seawall.core.ranks import Ranks
 from seawall.core.runtime import Mapper, low_precision, stream, within_memory
 from seawall.defences.ecoc import Member
+from seawall.defences.flow import solving
 from seawall.nets import grouped
 from seawall.training.objectives import Batch, Objective
 from seawall.training.optimiser import Optimiser
@@ -30,31 +30,31 @@ class Pupil:
         self.pieces = 1  # that a batch is cut into, to fit in memory
 
     def teach(self, step: int, last_loss: float) -> Tensor:
-        loss = within_memory(lambda: self._backward(self.take(step, last_loss)), self._cut_finer)
+        loss = within_memory(lambda: self._backward(self.take(step, last_loss)), self.cut_finer)
         self.optimiser.step(step, self.batches.steps)
         return loss
 
     def take(self, step: int, last_loss: float) -> Batch:
         return self.batches.take(self.numbers, step, last_loss)
 
-    def terms(self, batch: Batch, last_piece: bool) -> Iterable[Tensor]:
+    def terms(self, batch: Batch) -> Iterable[Tensor]:
         return self.batches.phase.objective.losses(self.module, batch)
 
     def weight(self, piece: Batch) -> float:
         return len(piece.labels) / self.batches.size
 
     def _backward(self, batch: Batch) -> Tensor:
-        total, pieces = batch.pixels.new_zeros(()), batch.cut(self.pieces, len(self.numbers))
-        for piece in pieces:
+        total = batch.pixels.new_zeros(())
+        for piece in batch.cut(self.pieces, len(self.numbers)):
             with low_precision(self.batches.device, not self.batches.phase.precise):
-                for term in self.terms(piece, piece is pieces[-1]):
+                for term in self.terms(piece):
                     loss = term * self.weight(piece)
-                    with low_precision(self.batches.device, False):
+                    with low_precision(self.batches.device, False), solving():
                         torch.autograd.backward(loss)
                     total += loss.detach()
         return total / len(self.numbers)
 
-    def _cut_finer(self) -> bool:
+    def cut_finer(self) -> bool:
         self.optimiser.forget_gradients()
         self.pieces *= 2
         return self.pieces <= self.batches.size
@@ -98,9 +98,12 @@ class SharedPupil(Pupil):
         batch = super().take(step, last_loss).cut(self.ranks.size)[self.ranks.rank]
         return replace(batch, generator=stream(self.batches.seed, 3, self.ranks.rank, step, device=self.batches.device))
 
-    def terms(self, batch: Batch, last_piece: bool) -> Iterable[Tensor]:
-        with nullcontext() if last_piece else self.parallel.no_sync():
-            yield self.parallel(batch)
+    def terms(self, batch: Batch) -> Iterable[Tensor]:
+        yield self.parallel(batch)
+
+    def cut_finer(self) -> bool:
+        # A second try on one rank would leave the others waiting for its gradients.
+        raise TrainingError("A rank ran out of memory. Lower batch_size, or use more devices.")
 
     def weight(self, piece: Batch) -> float:
         return super().weight(piece) * self.ranks.size  # the ranks' gradients are averaged

@@ -1,6 +1,7 @@
 """Checks on the validation split, and what they say of a run's health."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from seawall.attacks import losses
 from seawall.attacks.engine import Attack, Engine, Rows
 from seawall.attacks.steps import Cosine
-from seawall.core.runtime import evaluating, stream
+from seawall.core.runtime import evaluating, in_batches_of, stream
 from seawall.core.surface import OffersSurfaces, own_surface
 from seawall.core.threat import Threat
 from seawall.data.images import ImageSet
@@ -31,12 +32,14 @@ class Check:
 
 
 def validate(model: nn.Module, images: ImageSet, threat: Threat | None, step: int, loss: float) -> Check:
+    return in_batches_of(BATCH_SIZE, partial(_validate, model, images, threat, step, loss))
+
+
+def _validate(model: nn.Module, images: ImageSet, threat: Threat | None, step: int, loss: float, size: int) -> Check:
     device = next(model.parameters()).device
     with evaluating(model), torch.no_grad():
         forward = model.bits if isinstance(model, ECOC) else model
-        batches = (
-            images.batch(rows)[0].to(device, torch.float32) for rows in torch.arange(len(images)).split(BATCH_SIZE)
-        )
+        batches = (images.batch(rows)[0].to(device, torch.float32) for rows in torch.arange(len(images)).split(size))
         outputs = torch.cat([forward(pixels) for pixels in batches])
         predicted = (model.decode(outputs) if isinstance(model, ECOC) else outputs).argmax(1).cpu()
         return Check(
@@ -45,7 +48,7 @@ def validate(model: nn.Module, images: ImageSet, threat: Threat | None, step: in
             clean_accuracy=_share(predicted == images.labels),
             commonest_share=int(predicted.bincount().max()) / len(images),
             stuck_bits=int(((outputs > 0) == (outputs[0] > 0)).all(0).sum()) if isinstance(model, ECOC) else 0,
-            robust_accuracy=_robust_share(model, images, threat, device) if threat else None,
+            robust_accuracy=_robust_share(model, images, threat, device, size) if threat else None,
         )
 
 
@@ -53,11 +56,11 @@ def _share(flags: Tensor) -> float:
     return int(flags.sum()) / len(flags)
 
 
-def _robust_share(model: nn.Module, images: ImageSet, threat: Threat, device: torch.device) -> float:
+def _robust_share(model: nn.Module, images: ImageSet, threat: Threat, device: torch.device, size: int) -> float:
     pixels, labels = images.sample(ATTACKED_IMAGES, seed=0).batch()
     surface = next(iter(model.surfaces().values())) if isinstance(model, OffersSurfaces) else own_surface(model)
     rows = Rows(pixels.to(device, torch.float32), labels.to(device))
-    return _share(Engine(threat, stream(0), BATCH_SIZE).run(ATTACK, surface, rows).gap > 0)
+    return _share(Engine(threat, stream(0), size).run(ATTACK, surface, rows).gap > 0)
 
 
 def most_robust(history: list[Check]) -> Check:
