@@ -136,8 +136,8 @@ def test_a_randomised_model_is_found_and_scored_on_fresh_draws(case):
     result = case.audit(noisy)
     assert any("randomised" in finding for finding in result.findings)
     torch.manual_seed(1)
-    fresh = torch.stack([noisy(result.adversarial).argmax(1) == case.y for _ in range(50)]).float().mean()
-    assert result.robust_accuracy == pytest.approx(float(fresh), abs=0.06)
+    again = torch.stack([noisy(result.adversarial).argmax(1) == case.y for _ in range(50)])
+    assert again[:, result.broken].float().mean() < 0.35
     assert result.robust_accuracy == pytest.approx(float(case.robust().float().mean()), abs=0.06)
 
 
