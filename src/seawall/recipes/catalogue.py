@@ -108,7 +108,7 @@ def _ecoc_adversarial(task: Task, objective: str, clean_weight: float = 0.0) -> 
 
 def ecoc_indadvt(task: Task) -> Recipe:
     """ECOC(16,1), each member trained on perturbations made against it alone."""
-    return _ecoc_adversarial(task, "indadvt", clean_weight=0.3)
+    return _ecoc_adversarial(task, "indadvt", clean_weight=0.15)
 
 
 def ecoc_regadvt(task: Task) -> Recipe:
