@@ -28,8 +28,8 @@ ROWS = {
     "simple": ("simple", {"epochs": 1}),
     "ensemble": ("ensemble", {"epochs": 0.3}),
 }
-# The full-width ensemble takes twenty times as long to attack as the others.
-FEWER_IMAGES = {"ecoc-quick": 200, "ensemble": 200}
+# The full-width ensembles are slow to attack. The recommended recipe gets the whole test set.
+OTHER_SIZES = {"ecoc-quick": 200, "ensemble": 200, "trades": 10_000}
 
 
 def train(name, work):
@@ -44,12 +44,12 @@ def train(name, work):
 def measure(name, work):
     model, seconds = train(name, work)
     folder = work / "audits" / name.replace(" ", "-")
-    result = seawall.audit(model, DATA, EPS, n=FEWER_IMAGES.get(name, IMAGES), out=folder)
+    result = seawall.audit(model, DATA, EPS, n=OTHER_SIZES.get(name, IMAGES), out=folder)
     return result, seconds, seawall.audit(model, DATA, 0, progress=False).clean_accuracy
 
 
 def draw(measured):
-    figure, (axes,) = plots.canvas(note=f"Fashion-MNIST, Linf {EPS}; {torch.get_num_threads()} CPU thread(s)")
+    figure, (axes,) = plots.canvas(note=f"Fashion-MNIST, Linf {EPS}; CPU threads: {torch.get_num_threads()}")
     figure.set_size_inches(7.5, 4.2)
     handles = []
     for index, (result, seconds, _) in enumerate(measured.values()):
