@@ -27,7 +27,7 @@ def race(title, model, labels, jobs):
         )
 
 
-def against_cleverhans(title, model, x, y, steps=200):
+def against_cleverhans(title, model, x, y, steps):
     def ours():
         return seawall.audit(
             model, (x, y), EPS, protocol=EcocPaper(steps, attacks=("PGD-es",)), progress=False
@@ -71,7 +71,8 @@ def main():
         single = train("simple", epochs=0.2).requires_grad_(False)
         robust = train("pgd-at", epochs=0.3, settings={"checks": 1}).requires_grad_(False)
     test = load_test(DATA)
-    against_cleverhans("Table 5's ECOC(16,1)", ecoc, *test.sample(32, 0).batch())
+    for images, steps in (32, 200), (100, 40):
+        against_cleverhans("Table 5's ECOC(16,1)", ecoc, *test.sample(images, 0).batch(), steps)
     for title, model in ("Table 5's network", single), ("a PGD-trained CNN", robust):
         against_foolbox(title, model, *test.sample(500, 0).batch())
     against_the_paper(narrow, *test.sample(50, 0).batch())

@@ -1,6 +1,7 @@
 """Several processes on one job, through torch.distributed."""
 
 import atexit
+import gc
 import logging
 import os
 import tempfile
@@ -85,6 +86,8 @@ def _join(**meeting: Any) -> None:
 
 def _leave() -> None:
     _ours.clear()
+    # While a dropped DistributedDataParallel holds the group, its threads live on, and abort the process at exit.
+    gc.collect()
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
@@ -120,6 +123,7 @@ def _run_rank(rank: int, size: int, threads: int, folder: Path, job: Callable[[]
     except (InputError, TrainingError, OSError) as error:
         errors.put(type(error)(str(error)[:4000]))
         raise SystemExit(1) from None
+    _leave()
 
 
 def launch(job: Callable[[], object], count: int) -> None:
