@@ -13,6 +13,7 @@ from seawall.core.errors import InputError, require_positive
 
 # Muon suits layers that mix many inputs into many outputs. Adam trains the rest.
 NARROWEST_FOR_MUON = 8
+NEWTON_SCHULZ_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,16 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
     matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp_min(1e-12)
-    for _ in range(5):
-        gram = matrices @ matrices.mT
+    # Each step multiplies by a polynomial in the Gram matrix. Their product is gathered on that small side.
+    gram, product = matrices @ matrices.mT, None
+    for step in range(NEWTON_SCHULZ_STEPS):
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
-        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=3.4445)
-    return matrices
+        polynomial.diagonal(dim1=1, dim2=2).add_(3.4445)
+        product = polynomial if product is None else polynomial @ product
+        if step + 1 < NEWTON_SCHULZ_STEPS:
+            gram = polynomial @ gram @ polynomial
+    assert product is not None
+    return product @ matrices
 
 
 class Optimiser:
