@@ -33,6 +33,12 @@ class Normalise(nn.Module):
         return ((pixels - self.mean.to(pixels.device)) / self.std.to(pixels.device)).to(pixels.dtype)
 
 
+def normalisation_of(model: nn.Module) -> Normalise | None:
+    """The layer that `seawall.load` puts before a model, where this one has it."""
+    first = model[0] if isinstance(model, nn.Sequential) else None
+    return first if isinstance(first, Normalise) else None
+
+
 class AsColour(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         return pixels.expand(-1, 3, -1, -1)

@@ -115,9 +115,9 @@ def _beside_backbone(result: AuditResult, auditor: Auditor, deadline: float, pro
     with progress_bar("Auditing the backbone alone", progress) as update:
         auditor.run(deadline, update)
     alone = auditor.result(result.provenance)
-    fields = "clean_accuracy", "robust_accuracy", "interval", "cut_short"
+    summary, fields = alone.summary(), ("clean_accuracy", "robust_accuracy", "interval", "cut_short")
     gain, interval, real = paired_difference(result.robust, alone.robust)
-    section = {name: alone.summary()[name] for name in fields} | {
+    section = {name: summary[name] for name in fields} | {
         "gain": gain,
         "gain_interval": list(interval),
         "real": real,

@@ -11,7 +11,7 @@ from seawall.data.decoding import Shape
 from seawall.models.about import about
 from seawall.models.foreign import is_library
 from seawall.models.surgery import take_apart
-from seawall.nets.normalise import Normalise
+from seawall.nets.normalise import normalisation_of
 from seawall.training.plan import Backbone
 
 
@@ -26,9 +26,9 @@ def open_backbone(model: nn.Module, shape: Shape) -> Given:
     known = about(model)
     own = Backbone("", digest(model.state_dict().values()), take_apart(model, shape).classes)
     record, code = replace(own, run=known.plan), model
-    if known.source and not known.plan and isinstance(model, nn.Sequential) and isinstance(model[0], Normalise):
-        mean, std = (tuple(values.flatten().tolist()) for values in (model[0].mean, model[0].std))
-        record, code = replace(own, mean=mean, std=std), model[1]
+    if known.source and not known.plan and (normalise := normalisation_of(model)):
+        mean, std = (tuple(values.flatten().tolist()) for values in (normalise.mean, normalise.std))
+        record, code = replace(own, mean=mean, std=std), list(model.children())[1]
     if is_library(known.source):
         record = replace(record, source=known.source)
     if record.needs_code:

@@ -11,7 +11,7 @@ from seawall.core.errors import InputError
 from seawall.core.runtime import Device, choose_device, seeded
 from seawall.models.about import label
 from seawall.models.foreign import open_foreign
-from seawall.nets.normalise import Normalise, PerChannel
+from seawall.nets.normalise import Normalise, PerChannel, normalisation_of
 from seawall.training import runs
 
 
@@ -38,7 +38,7 @@ def load(
         if isinstance(backbone, str):
             record, whole = runs.read_run(source).plan.backbone, load(backbone)
             # A run that has stored its backbone's normalisation wants the bare network.
-            backbone = whole[1] if record and record.mean and _is_normalised(whole) else whole  # type: ignore[index]
+            backbone = whole[1] if record and record.mean and normalisation_of(whole) else whole  # type: ignore[index]
         return runs.load(source, backbone).to(chosen)
     if (mean is None) != (std is None):
         raise InputError("Give mean and std together.")
@@ -51,10 +51,6 @@ def load(
     if mean is not None and std is not None:
         model = nn.Sequential(Normalise(mean, std), model)
     return label(model.to(chosen), known)
-
-
-def _is_normalised(model: nn.Module) -> bool:
-    return isinstance(model, nn.Sequential) and isinstance(model[0], Normalise)
 
 
 def _listed(values: PerChannel | None) -> list[float] | None:
