@@ -1,5 +1,7 @@
 """The fast models equal the paper's plain form, in outputs and in gradients."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,8 @@ from torch.nn import functional
 import seawall
 from seawall.attacks.blur import Blur
 from seawall.core.runtime import seeded
+from seawall.models.borrow import Loan
+from seawall.nets.frozen import frozen
 from seawall.nets.spectral import spectral_conv2d
 from seawall.nets.table5 import Table5
 from seawall.training.architecture import Architecture, Inputs, build
@@ -79,6 +83,50 @@ def test_the_spectral_convolution_is_a_convolution(height, width, kernel):
     ours, plain = spectral_conv2d(*inputs), functional.conv2d(*inputs, padding=kernel // 2)
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
     assert_same_gradients(ours.sin().sum(), plain.sin().sum(), inputs)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"in_channels": 1, "kernel_size": 5, "stride": 2, "padding": 2},
+        {"in_channels": 3, "kernel_size": (3, 2), "stride": (1, 3), "padding": (0, 1), "dilation": 2, "bias": False},
+        {"in_channels": 2, "kernel_size": 4, "stride": 4},
+        {"in_channels": 1, "kernel_size": 3, "padding": 1, "padding_mode": "reflect"},
+        {"in_channels": 1, "kernel_size": 3, "padding": "same"},
+        {"in_channels": 2, "kernel_size": 3, "groups": 2},
+    ],
+)
+def test_a_frozen_first_layer_gives_the_same_derivatives(options, layout):
+    with seeded(0):
+        model = nn.Sequential(nn.Conv2d(out_channels=16, **options), nn.SiLU(inplace=True)).to(memory_format=layout)
+        x = torch.rand(3, options["in_channels"], 10, 13).to(memory_format=layout).requires_grad_()
+
+    def derivatives():
+        output = model(x)
+        (first,) = torch.autograd.grad(output.sin().sum(), x, create_graph=True)
+        return output, first, *torch.autograd.grad(first.square().sum(), x)
+
+    expected = derivatives()
+    with frozen(model.modules()):
+        torch.testing.assert_close(derivatives(), expected, rtol=1e-4, atol=1e-5)
+    assert "forward" not in vars(model[0])
+    assert model[0].weight.requires_grad
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_borrowed_ecoc_gives_the_same_gradients_even_once_its_weights_change(heads):
+    model, x, y = made("ecoc", seawall.design_code(4, 4), heads=heads)
+    plain = copy.deepcopy(model.eval())
+    x.requires_grad_()
+    with Loan() as loan:
+        loan.take(model)
+        for _ in range(2):
+            with torch.no_grad():
+                torch.testing.assert_close(model(x), plain(x), rtol=1e-4, atol=1e-5)
+            assert_same_gradients(*(functional.cross_entropy(one(x), y) for one in (model, plain)), [x])
+            for weight in (*model.parameters(), *plain.parameters()):
+                weight.data.mul_(1.1)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from seawall.core.errors import InputError, TrainingError
 
@@ -44,6 +44,15 @@ def low_precision(device: torch.device, wanted: bool) -> AbstractContextManager[
     native = torch.cuda.is_bf16_supported(including_emulation=False)
     # A cached cast belongs to one graph, and a step makes several.
     return torch.autocast("cuda", torch.bfloat16, enabled=wanted and native, cache_enabled=False)
+
+
+def is_plain(pixels: Tensor) -> bool:
+    """Whether this is a float32 batch on a CPU, with no compiler, transform or autocast watching it."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return False
+    if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
+        return False
+    return type(pixels) is Tensor and pixels.is_cpu and pixels.ndim == 4 and pixels.dtype == torch.float32
 
 
 def within_memory(job: Callable[[], T], shrink: Callable[[], bool]) -> T:

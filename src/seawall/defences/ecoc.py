@@ -10,7 +10,7 @@ from seawall.core.errors import InputError
 from seawall.core.surface import LINEAR, Scores, Surface
 from seawall.defences import diversity
 from seawall.defences.codes import check_code
-from seawall.nets.grouped import each_output
+from seawall.nets.grouped import Ensemble
 
 
 class Member(nn.Module):
@@ -33,26 +33,22 @@ def hinge_loss(bits: Tensor, codewords: Tensor) -> Tensor:
     return (1 - bits * codewords).relu().sum(1)
 
 
-class ECOC(nn.Module):
-    """ECOC(N, K): a (classes, N) code, and N / K networks that each give K bits.
-
-    `alike` promises that the networks differ in their weights alone, so that a GPU may run them as one.
-    """
+class ECOC(Ensemble):
+    """ECOC(N, K): a (classes, N) code, and N / K networks that each give K bits."""
 
     def __init__(self, networks: Sequence[nn.Module], code: Tensor, alike: bool = False) -> None:
-        super().__init__()
-        self.alike = alike
         code = check_code(code)
         if not networks or code.shape[1] % len(networks):
             raise InputError(f"{len(networks)} networks cannot share {code.shape[1]} bits equally.")
-        self.members = nn.ModuleList(map(Member, networks, code.chunk(len(networks), dim=1)))
+        members = map(Member, networks, code.chunk(len(networks), dim=1))
+        super().__init__(members, alike, one_output_each=len(networks) == code.shape[1])
 
     @property
     def code(self) -> Tensor:
         return torch.cat([member.get_buffer("columns") for member in self.members], dim=1)
 
     def bits(self, pixels: Tensor) -> Tensor:
-        return each_output(list(self.members), pixels, self.alike).transpose(0, 1).flatten(1)
+        return self.each_output(pixels).transpose(0, 1).flatten(1)
 
     def decode(self, bits: Tensor) -> Tensor:
         """Equation (2). The prediction (3) is the largest score."""

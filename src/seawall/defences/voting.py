@@ -5,23 +5,22 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 
 from seawall.core.surface import LINEAR, Scores, Surface
-from seawall.nets.grouped import each_output
+from seawall.nets.grouped import Ensemble
 
 
 def _vote(logits: Tensor) -> Tensor:
     return logits.softmax(2).sum(0)
 
 
-class SoftVoting(nn.Module):
+class SoftVoting(Ensemble):
     """Scores each class by the sum of the members' probabilities."""
 
     def __init__(self, networks: Sequence[nn.Module], alike: bool = False) -> None:
-        super().__init__()
-        self.members, self.alike = nn.ModuleList(networks), alike
+        super().__init__(networks, alike)
 
     def logits(self, pixels: Tensor) -> Tensor:
         """(members, batch, classes)."""
-        return each_output(list(self.members), pixels, self.alike)
+        return self.each_output(pixels)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return _vote(self.logits(pixels))

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seawall.nets.frozen import frozen
+from seawall.nets.grouped import Ensemble
 from seawall.nets.normalise import Normalise
+from seawall.nets.threaded import member_threads
 
 
 class Loan(ExitStack):
@@ -65,10 +68,9 @@ class Loan(ExitStack):
         for name, buffer in module.named_buffers(recurse=False):
             if not buffer.is_inference():
                 self.callback(_restore_buffer, module, name, buffer, buffer.clone())
-        for weight in module.parameters(recurse=False):
-            if weight.requires_grad and not weight.is_inference():
-                self.callback(weight.requires_grad_, True)
-                weight.requires_grad_(False)
+        self.enter_context(frozen([module]))
+        if isinstance(module, Ensemble) and module.one_output_each:
+            self.enter_context(member_threads(len(module.members)))
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:

@@ -3,11 +3,13 @@
 That suits a GPU, where small members spend their time starting kernels. On a CPU, a loop is faster.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
+
+from seawall.nets import threaded
 
 GROUPING_DEVICES = {"cuda"}
 
@@ -30,14 +32,24 @@ def _call(template: nn.Module, tensors: dict[str, Tensor], pixels: Tensor, pixel
     return outputs
 
 
-def each_output(networks: Sequence[nn.Module], pixels: Tensor, alike: bool) -> Tensor:
-    """(networks, batch, outputs). `alike` promises that the networks differ in their weights alone."""
-    # In train mode, a layer might update the stacked copies of its buffers, and not its own.
-    # A torch function mode, by which an attack changes the gradients, cannot see through `vmap`.
-    plain = not (networks[0].training or torch.overrides.has_torch_function((pixels,)))
-    if alike and plain and pixels.device.type in GROUPING_DEVICES:
-        return _call(networks[0], _stacked(networks), pixels, None)
-    return torch.stack([network(pixels) for network in networks])
+class Ensemble(nn.Module):
+    """`alike` promises that the members differ in their weights alone, and draw no random numbers."""
+
+    def __init__(self, members: Iterable[nn.Module], alike: bool, one_output_each: bool = False) -> None:
+        super().__init__()
+        self.members, self.alike, self.one_output_each = nn.ModuleList(members), alike, one_output_each
+
+    def each_output(self, pixels: Tensor) -> Tensor:
+        """(members, batch, outputs)."""
+        members = list(self.members)
+        # In train mode, a layer might update the stacked copies of its buffers, and not its own.
+        # A torch function mode, by which an attack changes the gradients, reaches neither `vmap` nor other threads.
+        if self.alike and not (members[0].training or torch.overrides.has_torch_function((pixels,))):
+            if pixels.device.type in GROUPING_DEVICES:
+                return _call(members[0], _stacked(members), pixels, None)
+            if self.one_output_each and (outputs := threaded.each_output(members, pixels)) is not None:
+                return outputs
+        return torch.stack([member(pixels) for member in members])
 
 
 class Stack(nn.Module):

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seawall.core.runtime import is_plain
+
 # Below this batch size, transforming the kernel costs more than it saves.
 SMALLEST_BATCH = 12
 
@@ -52,15 +54,9 @@ def _basis(height: int, width: int, kernel: int) -> Basis:
 class _SwapLeading(torch.autograd.Function):
     """A transposed copy whose gradient is contiguous too, which the batched products need to be fast."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(values: Tensor) -> Tensor:
+    def forward(ctx: Any, values: Tensor) -> Tensor:
         return values.transpose(0, 1).contiguous()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -71,16 +67,33 @@ def _each(matrix: Tensor, batch: Tensor) -> Tensor:
     return torch.bmm(matrix.expand(len(batch), -1, -1), batch)
 
 
-def spectral_conv2d(pixels: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def _mixers(weight: Tensor, taps: Tensor) -> Tensor:
+    """The kernel's transform: a real matrix from inputs to outputs, for each frequency."""
+    kernel = weight.flatten(2).permute(2, 1, 0)
+    blank = torch.zeros_like(kernel)
+    kernel = torch.cat([torch.cat([kernel, blank], 2), torch.cat([blank, kernel], 2)])
+    return (taps @ kernel.flatten(1)).view(-1, 2 * weight.shape[1], 2 * len(weight))
+
+
+class Memo:
+    """Keeps a kernel's transform for as long as the kernel and the image size stay the same."""
+
+    def __init__(self) -> None:
+        self.kept: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def mixers(self, weight: Tensor, taps: Tensor) -> Tensor:
+        if not (self.kept and self.kept[0] is taps and torch.equal(self.kept[1], weight)):
+            with torch.inference_mode(False):
+                self.kept = taps, weight.clone(), _mixers(weight, taps)
+        return self.kept[2]
+
+
+def spectral_conv2d(pixels: Tensor, weight: Tensor, bias: Tensor, memo: Memo | None = None) -> Tensor:
     """`conv2d` with stride 1 and an odd, square kernel, padded to keep the size."""
     batch, inputs, height, width = pixels.shape
     outputs = len(weight)
     down, across, taps = _basis(height, width, weight.shape[-1])
-
-    kernel = weight.flatten(2).permute(2, 1, 0)
-    blank = torch.zeros_like(kernel)
-    kernel = torch.cat([torch.cat([kernel, blank], 2), torch.cat([blank, kernel], 2)])
-    mixers = (taps @ kernel.flatten(1)).view(-1, 2 * inputs, 2 * outputs)
+    mixers = memo.mixers(weight, taps) if memo and not weight.requires_grad else _mixers(weight, taps)
 
     values = _each(down, pixels.permute(0, 2, 3, 1).reshape(batch, height, -1))
     values = _each(across, values.view(-1, 2 * width, inputs))
@@ -96,17 +109,13 @@ class SpectralConv2d(nn.Conv2d):
     def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
         super().__init__(inputs, outputs, kernel, padding=kernel // 2)
 
-    def forward(self, input: Tensor) -> Tensor:
-        if self.bias is not None and self._pays(input):
-            return spectral_conv2d(input, self.weight, self.bias)
+    def forward(self, input: Tensor, memo: Memo | None = None) -> Tensor:
+        if self.bias is not None and is_plain(input) and self._pays(input):
+            return spectral_conv2d(input, self.weight, self.bias, memo)
         return super().forward(input)
 
     def _pays(self, pixels: Tensor) -> bool:
-        if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
-            return False
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]
-            return False
-        if pixels.ndim != 4 or not pixels.is_cpu or pixels.dtype != torch.float32 or len(pixels) < SMALLEST_BATCH:
+        if len(pixels) < SMALLEST_BATCH:
             return False
         pairs = self.in_channels * self.out_channels
         transforms = (self.in_channels + self.out_channels) * (pixels.shape[2] + 2 * pixels.shape[3])

@@ -18,6 +18,7 @@ from seawall.core.surface import Classifier, own_surface
 from seawall.core.threat import Threat
 from seawall.defences.ecoc import ECOC, Member, hinge_loss
 from seawall.defences.voting import SoftVoting
+from seawall.nets.frozen import frozen
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Adversary:
         attack = Attack(loss, Fixed(self.step_size), self.steps, Keep.LAST)
         rows = Rows(batch.pixels, batch.labels, start=self.start(batch) if start is None else start)
         engine = Engine(self.threat.scaled(batch.strength), batch.generator, len(batch.labels))
-        with evaluating(learner):
+        with evaluating(learner), frozen(learner.modules()):
             return engine.run(attack, own_surface(scores), rows).point
 
 
