@@ -10,7 +10,15 @@ import pytest
 import torch
 
 import seawall
+from seawall.attacks import engine, losses, presets
+from seawall.attacks.engine import Attack, Engine, Keep, Rows
+from seawall.attacks.nearest_error import CarliniWagner
+from seawall.attacks.steps import Cosine
+from seawall.core import runtime
 from seawall.core.ranks import launch
+from seawall.core.runtime import STEPS_BETWEEN_READS
+from seawall.core.surface import own_surface
+from seawall.core.threat import make_threat
 from seawall.evaluation import auditor
 from seawall.nets import grouped
 from seawall.training import loop
@@ -114,6 +122,36 @@ def test_an_audit_is_as_strong_on_grouped_members(ecoc_run, cnn, monkeypatch):
     stacked = cnn.audit(seawall.load(ecoc_run), eps=0.06, effort="quick")
     assert stacked.robust.sum() <= looped.robust.sum()
     assert stacked.reliable
+
+
+UNREAD = STEPS_BETWEEN_READS - 1
+BLIND_ATTACKS = {
+    "training": presets.pgd(losses.cross_entropy, 20, 0.25, Keep.LAST),
+    "early stop": presets.pgd(losses.cross_entropy, UNREAD, 0.25, Keep.LAST_SUCCESS),
+    "audit": Attack(losses.margin, Cosine(1.0), UNREAD, blur=0.5),
+    "apgd": presets.apgd(losses.dlr, UNREAD),
+    "square": presets.square(UNREAD),
+    "c&w": CarliniWagner(UNREAD, searches=1),
+}
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("name", BLIND_ATTACKS)
+def test_an_attack_step_reads_nothing_from_its_device(cnn, name, norm):
+    """A meta tensor has no values, so it raises wherever a GPU would make the host wait."""
+    surface, rows = own_surface(cnn.model.to("meta")), Rows(cnn.x.to("meta"), cnn.y.to("meta"))
+    attack, runner = BLIND_ATTACKS[name], Engine(make_threat(norm, 0.1))
+    point = attack.run(runner, surface, rows) if name == "c&w" else runner.run(attack, surface, rows).point
+    assert point.shape == cnn.x.shape
+
+
+def test_an_audit_is_as_strong_when_it_reads_as_seldom_as_on_a_gpu(cnn, monkeypatch):
+    eager = cnn.audit(eps=0.1, effort="quick")
+    monkeypatch.setattr(engine, "may_read", lambda _, step: runtime.may_read(torch.device("cuda"), step))
+    seldom = cnn.audit(eps=0.1, effort="quick")
+    assert seldom.passes > eager.passes
+    assert seldom.robust.sum() <= eager.robust.sum()
+    assert seawall.verify(seldom, cnn.model).problems == []
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

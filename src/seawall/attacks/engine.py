@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from seawall.attacks.blur import Blur
+from seawall.core.runtime import may_read
 from seawall.core.surface import Scores, Surface, lead
-from seawall.core.threat import Threat
+from seawall.core.threat import Threat, per_row
 
 # Takes the guide's scores, the true labels and the targets, if any. Gives one value per row, to be raised.
 Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -120,7 +121,8 @@ class Engine:
             if last:
                 break
             state.point = attack.rule.advance(state, reading)
-            if attack.stop_at_success and (done := reading.gap < -self.depth).any():
+            stops = attack.stop_at_success and attack.keep is not Keep.LAST and may_read(start.device, state.step)
+            if stops and (done := kept.gap[live] < -self.depth).any():
                 if rows.image is not None:
                     done = torch.isin(rows.image[live], rows.image[live[done]])
                 going = (~done).nonzero()[:, 0]
@@ -201,6 +203,5 @@ def _keep(rule: Keep, kept: Outcome, live: Tensor, point: Tensor, reading: Readi
     best = kept.gap[live]
     # Ties go to the later point: on a plateau, it has followed the guide further.
     better = reading.gap <= best if rule is Keep.CLOSEST else (reading.gap < 0) | (best >= 0)
-    rows = better.nonzero()[:, 0]
-    kept.point.index_copy_(0, live[rows], point.index_select(0, rows))
-    kept.gap.index_copy_(0, live[rows], reading.gap[rows])
+    kept.point.index_copy_(0, live, torch.where(per_row(better, point), point, kept.point.index_select(0, live)))
+    kept.gap.index_copy_(0, live, torch.where(better, reading.gap, best))

@@ -10,6 +10,7 @@ from seawall.attacks import losses
 from seawall.attacks.engine import Attack, Engine, Rows
 from seawall.attacks.steps import Fixed
 from seawall.core.errors import require_positive
+from seawall.core.runtime import may_read
 from seawall.core.surface import Surface
 from seawall.core.threat import lengths, per_row
 
@@ -36,13 +37,15 @@ class CarliniWagner:
         descent = _Descent(engine, surface, rows, self.lr)
         constant = torch.full_like(descent.distance, self.first_constant)
         low, high = torch.zeros_like(constant), torch.full_like(constant, torch.inf)
+        live = torch.arange(len(constant), device=constant.device)
         for _ in range(self.searches):
             fooled = torch.zeros_like(constant, dtype=torch.bool)
-            for _ in range(self.steps):
-                live = (descent.distance > enough).nonzero()[:, 0]
+            for step in range(self.steps):
                 if not len(live) or engine.interrupt():
                     return descent.nearest
                 fooled[live] |= descent.step(live, constant[live])
+                if may_read(live.device, step):
+                    live = (descent.distance > enough).nonzero()[:, 0]
             low, high = torch.where(fooled, low, constant), torch.where(fooled, constant, high)
             constant = torch.where(high.isinf(), 10 * constant, (low + high) / 2)
         return descent.nearest
@@ -70,7 +73,8 @@ class _Descent:
         assert reading.gradient is not None
         wrong, length = reading.gap < -self.engine.depth, lengths(change)
         closer = wrong & (length < self.distance[live])
-        self.nearest[live[closer]], self.distance[live[closer]] = point[closer], length[closer]
+        self.nearest[live] = torch.where(per_row(closer, point), point, self.nearest[live])
+        self.distance[live] = torch.where(closer, length, self.distance[live])
 
         pull = per_row(constant * ((reading.loss < 0) | ~wrong), point) * reading.gradient
         gradient = torch.zeros_like(self.free).index_copy_(0, live, (2 * change - pull) * (1 - squashed.square()) / 2)

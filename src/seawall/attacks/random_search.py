@@ -19,7 +19,7 @@ HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
 def _signs(like: Tensor, generator: Generator, *shape: int) -> Tensor:
-    return torch.randint(2, (*like.shape[:2], *shape), generator=generator).to(like).mul_(2).sub_(1)
+    return torch.randint(2, (*like.shape[:2], *shape), generator=generator).to(like, non_blocking=True).mul_(2).sub_(1)
 
 
 def _windows(like: Tensor, rows: int, columns: int, generator: Generator) -> Tensor:
@@ -28,7 +28,7 @@ def _windows(like: Tensor, rows: int, columns: int, generator: Generator) -> Ten
     top = torch.randint(height - rows + 1, (count, 1, 1), generator=generator)
     left = torch.randint(width - columns + 1, (count, 1, 1), generator=generator)
     cells = (torch.arange(rows)[:, None] * width + torch.arange(columns)).flatten()
-    return (top * width + left + cells).to(like.device).expand(-1, channels, -1)
+    return (top * width + left + cells).to(like.device, non_blocking=True).expand(-1, channels, -1)
 
 
 def _stripes(threat: Threat, origin: Tensor, generator: Generator) -> Tensor:
@@ -58,7 +58,7 @@ def _dipole(rows: int, columns: int) -> Tensor:
 
 def _either_dipole(like: Tensor, rows: int, columns: int, generator: Generator) -> Tensor:
     upright = torch.rand((), generator=generator) < 0.5
-    return (_dipole(rows, columns) if upright else _dipole(columns, rows).T).to(like)
+    return (_dipole(rows, columns) if upright else _dipole(columns, rows).T).to(like, non_blocking=True)
 
 
 def _tiles(threat: Threat, origin: Tensor, generator: Generator) -> Tensor:
@@ -106,9 +106,9 @@ class Square:
     def advance(self, state: State, reading: Reading) -> Tensor:
         memory = state.memory
         if state.step == 0:
-            memory.update(best=state.point.clone(), best_loss=reading.loss)
-        improved = (reading.loss >= memory["best_loss"]).nonzero()[:, 0]
-        memory["best"].index_copy_(0, improved, state.point.index_select(0, improved))
+            memory.update(best=state.point, best_loss=reading.loss)
+        improved = per_row(reading.loss >= memory["best_loss"], state.point)
+        memory["best"] = torch.where(improved, state.point, memory["best"])
         memory["best_loss"] = torch.maximum(reading.loss, memory["best_loss"])
 
         moves, (height, width) = MOVES[type(state.threat)], state.point.shape[2:]

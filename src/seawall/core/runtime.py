@@ -16,6 +16,9 @@ T = TypeVar("T")
 Device = str | torch.device | None
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
+# Reading a value makes the host wait for a GPU, and the GPU then waits for its next work.
+STEPS_BETWEEN_READS = 8
+
 
 def choose_device(wanted: Device = None) -> torch.device:
     """The named device, or else a CUDA device where there is one. Each rank of a machine takes its own."""
@@ -30,6 +33,11 @@ def choose_device(wanted: Device = None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"Device '{wanted}' cannot be used: {str(error).splitlines()[0]}") from None
     return device
+
+
+def may_read(device: torch.device, step: int) -> bool:
+    """Whether a loop may look at its results after this step, counted from 0, to see what is finished."""
+    return device.type == "cpu" or (step + 1) % STEPS_BETWEEN_READS == 0
 
 
 def fits_on(device: torch.device, size: int) -> bool:

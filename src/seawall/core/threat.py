@@ -15,6 +15,8 @@ Eps = float | str | Fraction
 LEVELS = 255
 # Room for float32 rounding: 4,000 times smaller than one 8-bit level.
 TOLERANCE = 1e-6
+# Of the L2 projection. A CPU stops once it has converged; a GPU takes them all, since asking would make the host wait.
+NEWTON_STEPS = 12
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
@@ -40,7 +42,11 @@ def _home(generator: torch.Generator | None) -> torch.device | None:
 
 def uniform(like: Tensor, generator: torch.Generator | None) -> Tensor:
     """Noise in [-1, 1], drawn where the generator is."""
-    return torch.empty(like.shape, device=_home(generator)).uniform_(-1, 1, generator=generator).to(like)
+    return (
+        torch.empty(like.shape, device=_home(generator))
+        .uniform_(-1, 1, generator=generator)
+        .to(like, non_blocking=True)
+    )
 
 
 @dataclass(frozen=True)
@@ -124,10 +130,10 @@ class L2(Threat):
         room = (point.clamp(0, 1) - origin).square_().flatten(1)
         budget = (self.eps * (1 - TOLERANCE)) ** 2
         t_squared = (budget / wanted.sum(1, keepdim=True).clamp_min(1e-30)).clamp_(max=1)
-        for _ in range(50):
+        for _ in range(NEWTON_STEPS):
             asked = wanted * t_squared
             spare = budget - torch.minimum(asked, room).sum(1, keepdim=True)
-            if not ((spare > 1e-5 * budget) & (t_squared < 1)).any():
+            if origin.is_cpu and not ((spare > 1e-5 * budget) & (t_squared < 1)).any():
                 break
             slope = (room - asked).sign_().clamp_(min=0).mul_(wanted).sum(1, keepdim=True)
             t_squared = (t_squared + spare.clamp_(min=0) / slope.clamp_min(1e-30)).clamp_(max=1)
@@ -140,7 +146,7 @@ class L2(Threat):
         return unit(gradient * free)
 
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        noise = torch.randn(origin.shape, generator=generator, device=_home(generator)).to(origin)
+        noise = torch.randn(origin.shape, generator=generator, device=_home(generator)).to(origin, non_blocking=True)
         return self.project(origin, origin + self.eps * unit(noise))
 
     def snap(self, origin: Tensor, point: Tensor) -> Tensor:
