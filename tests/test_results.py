@@ -208,6 +208,32 @@ def test_an_export_is_in_eval_mode_and_its_activations_can_be_blurred(sample, tm
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
 
 
+TWO_HEADS = """
+import torch
+
+
+class TwoHeads(torch.nn.Sequential):
+    def forward(self, pixels):
+        scores = super().forward(pixels.flatten(1))
+        return {"auxiliary": -scores, "main": scores}
+
+
+def make():
+    return TwoHeads(torch.nn.Linear(784, 10))
+"""
+
+
+def test_a_model_with_two_heads_exports_the_named_one_and_is_no_backbone(cli, sample, tmp_path):
+    (tmp_path / "two.py").write_text(TWO_HEADS)
+    name, file = f"{tmp_path / 'two.py'}:make", tmp_path / "main.pt2"
+    line = "export", name, "--size", "1x28x28", "--out", file
+    assert "Which is it?" in cli(*line)[2]
+    assert cli(*line, "--output", "main")[0] == 0
+    torch.testing.assert_close(seawall.load(file)(sample[0]), seawall.load(name)(sample[0])["main"])
+    with pytest.raises(seawall.InputError, match="return its class scores alone"):
+        seawall.train("sodef", sample, backbone=name)
+
+
 def test_mean_and_std_work_with_half_precision_weights(rival, sample, tmp_path):
     torch.save(rival[1], tmp_path / "w.pt")
     model = seawall.load(rival[0], weights=tmp_path / "w.pt", mean=0, std=1)

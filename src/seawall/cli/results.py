@@ -112,10 +112,11 @@ def export(
     mean: options.Mean = None,
     std: options.Std = None,
     size: options.Size = None,
+    output: options.Output = None,
     backbone: options.Code = None,
 ) -> None:
     """Write a model as one file that runs without seawall."""
     from seawall.recipes.export import export
 
-    difference = export(Opening(model, weights, mean, std, size, backbone).open("cpu"), out)
+    difference = export(Opening(model, weights, mean, std, size, backbone).open("cpu"), out, output=output)
     print(f"Wrote {out}. Its scores are within {difference:.2g} of the model's.")

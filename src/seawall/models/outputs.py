@@ -12,6 +12,10 @@ from seawall.core.errors import InputError, unknown
 Key = str | int | None
 
 
+class AmbiguousOutputError(InputError):
+    """Several of a model's outputs could be its scores."""
+
+
 def _parts(output: Any) -> dict[str | int, Any]:
     if isinstance(output, Mapping):
         return dict(output)
@@ -49,7 +53,9 @@ def pick_scores(output: Any, rows: int, key: Key = None) -> Tensor:
         return next(iter(plausible.values()))
     if plausible:
         choices = " or ".join(f"output={name!r} {tuple(scores.shape)}" for name, scores in plausible.items())
-        raise InputError(f"The model returns several tensors that could be class scores. Which is it? Pass {choices}.")
+        raise AmbiguousOutputError(
+            f"The model returns several tensors that could be class scores. Which is it? Pass {choices}."
+        )
     got = ", ".join(f"{type(part).__name__} {tuple(getattr(part, 'shape', ()))}" for part in parts.values())
     raise InputError(
         f"The model must return scores of shape (batch, classes), but for {rows} images it gave "

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from seawall.core.errors import InputError
 from seawall.core.runtime import evaluating
-from seawall.models.outputs import pick_scores
+from seawall.models.outputs import AmbiguousOutputError, Key, pick_scores
 
 
 class Parts(NamedTuple):
@@ -21,14 +21,16 @@ class Parts(NamedTuple):
 class Plain(nn.Module):
     """A model that gives a plain tensor, whatever it wraps its output in."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, output: Key = None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.output = model, output
 
     def forward(self, pixels: Tensor) -> Tensor:
         output = self.model(pixels)
         # The checks in `pick_scores` would fix the batch size of an exported model.
-        return output if isinstance(output, Tensor) and output.ndim == 2 else pick_scores(output, pixels.shape[0])
+        if isinstance(output, Tensor) and output.ndim == 2 and self.output is None:
+            return output
+        return pick_scores(output, pixels.shape[0], self.output)
 
 
 @torch.no_grad()
@@ -45,6 +47,8 @@ def take_apart(model: nn.Module, shape: tuple[int, int, int]) -> Parts:
     with evaluating(body):
         try:
             scores = body(pixels)
+        except AmbiguousOutputError:
+            raise InputError("The backbone returns several tensors. Make it return its class scores alone.") from None
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"The backbone failed on images of {' x '.join(map(str, shape))}: {error}") from error
     for hook in hooks:

@@ -20,6 +20,7 @@ from seawall.data.images import ImageSet
 from seawall.defences.flow import ADAPTIVE, SOLVERS, Flow
 from seawall.models.about import about
 from seawall.models.foreign import CLASSES_FILE
+from seawall.models.outputs import Key
 from seawall.models.subject import Calling, borrowed
 from seawall.models.surgery import Plain
 
@@ -30,14 +31,15 @@ TOLERANCE, ADAPTIVE_TOLERANCE = 1e-3, 5e-2
 Writer = Callable[[torch.export.ExportedProgram, str], tuple[bytes, Classifier]]
 
 
-def export(model: nn.Module, out: storage.PathLike) -> float:
+def export(model: nn.Module, out: storage.PathLike, *, output: Key = None) -> float:
     """Write the file, once it gives the model's scores. Returns the largest difference that the check saw."""
     path, known = Path(out).expanduser(), about(model)
     write = look_up("export format", path.suffix.lower(), WRITERS)
     storage.require_new(path)
     if known.shape is None:
         raise InputError("The model does not say what size its images are. Give a size when you open it.")
-    plain, batches = Plain(copy.deepcopy(model)).cpu(), [_pictures(count, known.shape) for count in CHECKED_BATCHES]
+    plain = Plain(copy.deepcopy(model), output).cpu()
+    batches = [_pictures(count, known.shape) for count in CHECKED_BATCHES]
     flows = [module for module in plain.modules() if isinstance(module, Flow)]
     tolerance = ADAPTIVE_TOLERANCE if any(SOLVERS[flow.solver] is ADAPTIVE for flow in flows) else TOLERANCE
     # Borrowing checks that the model takes these images, and puts every module that it calls in eval mode.
