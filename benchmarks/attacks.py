@@ -10,7 +10,6 @@ from measuring import machine, timed
 
 import seawall
 from seawall.data.sources import load_test
-from seawall.evaluation.ecoc_paper import EcocPaper
 
 DATA, EPS = "fashion-mnist", 0.06
 
@@ -28,11 +27,8 @@ def race(title, model, labels, jobs):
 
 
 def against_cleverhans(title, model, x, y, steps):
-    def ours():
-        return seawall.audit(
-            model, (x, y), EPS, protocol=EcocPaper(steps, attacks=("PGD-es",)), progress=False
-        ).adversarial
-
+    # These are PGD-es's steps and its stop, without the rest of an audit.
+    ours = partial(seawall.attacks.pgd, model, x, y, EPS, steps=steps, step_size=EPS / 3)
     peer = partial(
         projected_gradient_descent, model, x, EPS, EPS / 3, steps, float("inf"), 0, 1, y, sanity_checks=False
     )

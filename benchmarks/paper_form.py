@@ -11,7 +11,6 @@ AS_THE_PAPERS_INDADVT = AS_THE_PAPER | {
     "step_size": 1 / 3,
     "linear_attack": False,
     "eps_warmup": 0,
-    "clean_weight": 0,
 }
 
 

@@ -18,7 +18,7 @@ ROWS = {
     "ecoc": ("ecoc", {}),
     "ecoc-indadvt": ("ecoc-indadvt", {}),
     "trades": ("trades", {}),
-    "pgd-at": ("pgd-at", {"epochs": 3}),
+    "pgd-at": ("pgd-at", {}),
     "sodef": ("sodef", {}),
     "sodef on trades": ("sodef", {"backbone": "trades"}),
     "odenet": ("odenet", {"epochs": 2}),

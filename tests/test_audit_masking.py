@@ -1,15 +1,20 @@
 """Hiding the gradients does not raise the figure."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from oracle import Wrapped, assert_valid
 from PIL import Image
+from safetensors.torch import load_file
 from torch import nn
 
 import seawall
+from seawall.data.sources import load_test
+from seawall.nets import compact
+from seawall.nets.normalise import Normalise
 
 EPS = 16 / 255
 
@@ -151,3 +156,16 @@ def test_surviving_any_change_is_a_finding(case):
 
     result = case.audit(nearest, effort="quick")
     assert not result.reliable
+
+
+def test_a_target_that_starts_flat_is_still_pursued():
+    """A CNN from two epochs of `pgd-at` at Linf 0.1. In L2, its shoes turn into bags, but not at the first step."""
+    model = nn.Sequential(Normalise(0, 1), compact.cnn((1, 28, 28), 10, width=0.5))
+    model.load_state_dict(load_file(Path(__file__).with_name("buried_targets.safetensors")))
+    x, y = load_test("sample").batch()
+    shoes = (y == 7).nonzero()[:40, 0]
+    standard, thorough = (
+        seawall.audit(model, (x[shoes], y[shoes]), 1.5, "l2", effort).robust.sum()
+        for effort in ("standard", "thorough")
+    )
+    assert standard <= thorough + 1

@@ -184,7 +184,7 @@ def test_screening_changes_neither_indadvts_loss_nor_its_gradient(linear_attack)
     model, _ = linear_ecoc(1)
     member, x = model.members[0], torch.rand(64, 1, 3, 3, generator=stream(0))
     member.network[1].weight.detach().mul_(20)
-    objective, found = IndAdvT(Adversary(make_threat("linf", 0.1), 2, 0.5), linear_attack, clean_weight=0.3), []
+    objective, found = IndAdvT(Adversary(make_threat("linf", 0.1), 2, 0.5), linear_attack), []
     for last_loss in 0, 1:
         loss = sum(objective.losses(member, Batch(x, torch.arange(64) % 4, stream(1), last_loss=last_loss)))
         found.append((loss, torch.autograd.grad(loss, list(member.parameters()))))
@@ -222,7 +222,7 @@ def test_catastrophic_overfitting_and_collapse_are_reported_and_the_best_checkpo
 def test_the_most_robust_weights_are_the_ones_returned(bars, monkeypatch):
     weights = []
 
-    def validate(model, images, threat, step, loss):
+    def validate(model, images, threat, step, loss, learnt):
         weights.append({name: value.clone() for name, value in model.state_dict().items()})
         return Check(step, loss, 0.9, 0.4, 0, [0.2, 0.7, 0.3][len(weights) - 1])
 

@@ -35,12 +35,15 @@ class Effort:
 
 AIM, PURSUE, RESTART, REFINE = "rank targets", "pursue targets", "restarts", "refine near misses"
 ROUGH = "pursue more targets"
+EVERY_PAIR = 100  # more than any effort has targets, even once a round is scaled down
 
 
 def _rough(steps: int, pairs: float) -> tuple[Round, ...]:
-    """Long steps gather an L2 budget on a few pixels, which is what beats a model that thresholds them."""
     wide = Round(ROUGH, steps, pairs, within=1.0, blur=2.0)
-    return replace(wide, size=3, blur=4.0, overshoot=1.5), wide
+    # A target whose score starts flat is ranked last, so every pair gets a few more steps.
+    sweep = replace(wide, steps=4, pairs=EVERY_PAIR)
+    # Long steps gather an L2 budget on a few pixels, which is what beats a model that thresholds them.
+    return sweep, replace(wide, size=3, blur=4.0, overshoot=1.5), wide
 
 
 EFFORTS = {
@@ -48,7 +51,7 @@ EFFORTS = {
         survey_steps=4,
         targets=4,
         rounds=(
-            Round(AIM, 1, pairs=3, within=1.0, blur=0.5),
+            Round(AIM, 1, pairs=3, within=1.0),
             Round(PURSUE, 10, pairs=0.5, within=0.6, widening=2),
             Round(REFINE, 10, pairs=0.08, within=0.1, size=0.5, blur=0.3, widening=2),
         ),
@@ -64,7 +67,7 @@ EFFORTS = {
         survey_steps=6,
         targets=9,
         rounds=(
-            Round(AIM, 1, pairs=9, within=1.0, blur=0.7),
+            Round(AIM, 2, pairs=9, within=1.0),
             Round(PURSUE, 8, pairs=2.0, within=0.8),
             Round(PURSUE, 20, pairs=0.4, within=0.35, widening=2.5),
         ),

@@ -6,7 +6,7 @@ from typing import Any
 
 from seawall.attacks.nearest_error import CarliniWagner
 from seawall.evaluation.ecoc_paper import EcocPaper
-from seawall.experiments.lab import Lab, Trainee
+from seawall.experiments.lab import RATES, Lab, Trainee
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Size:
     adversarial: dict[str, Any]  # for Table 4's models, on top of `training`
 
 
-OUR_OPTIMISER = {"batch_size": 64, "lr": 3e-3, "muon_lr": 0.02, "momentum": 0.8, "weight_decay": 0, "checks": 1}
+OUR_OPTIMISER = {**RATES, "batch_size": 64, "momentum": 0.8, "weight_decay": 0, "checks": 1}
 SIZES = {
     "paper": Size(2000, EcocPaper(), "standard", {}, {}),
     "small": Size(
@@ -60,13 +60,7 @@ def model(lab: Lab, name: str) -> Trainee:
 def adversarial_model(lab: Lab, name: str) -> Trainee:
     """IndAdvT 2, RegAdvT 10 and so on, with the paper's training attack at every scale."""
     method, steps = name.split()
-    attack = {
-        "attack_steps": int(steps),
-        "step_size": 1 / 3,
-        "linear_attack": False,
-        "clean_weight": 0,
-        "eps_warmup": 0,
-    }
+    attack = {"attack_steps": int(steps), "step_size": 1 / 3, "linear_attack": False, "eps_warmup": 0}
     trainee = Trainee(name, f"ecoc-{method.lower()}", {"eps": eps(lab), "bits": 16, "code": "random", **attack})
     return _scaled(lab, trainee).having(**SIZES[lab.scale].adversarial)
 
@@ -74,7 +68,7 @@ def adversarial_model(lab: Lab, name: str) -> Trainee:
 def baseline(lab: Lab, rival: Trainee) -> Trainee:
     """A PGD-trained CNN that gets as long to train as its rival took."""
     settings = {"network": "cnn", "width": 0.1 if lab.scale == "smoke" else 0.5, "eps": eps(lab), "flip": lab.colour}
-    trainee = Trainee(f"{BASELINE}, time of {rival.name}", "pgd-at", settings | {"checks": 2})
+    trainee = Trainee(f"{BASELINE}, time of {rival.name}", "pgd-at", settings | RATES | {"checks": 2})
     return lab.given_time(trainee, lab.seconds(rival))
 
 

@@ -31,6 +31,8 @@ from seawall.training.plan import Plan
 SCALES = "smoke", "small", "paper"
 SEED = 0
 BATCH_SIZE = 100
+# A baseline learns at the rates of the models that it is compared with.
+RATES = {"lr": 3e-3, "muon_lr": 0.02}
 
 Examples = tuple[Tensor, Tensor]
 

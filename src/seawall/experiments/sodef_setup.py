@@ -5,7 +5,7 @@ from typing import Any
 
 from seawall.evaluation.autoattack import AutoAttack
 from seawall.evaluation.sodef_paper import SodefPaper
-from seawall.experiments.lab import Lab, Trainee
+from seawall.experiments.lab import RATES, Lab, Trainee
 
 PLAIN, ROBUST = "plain", "PGD-trained"
 
@@ -66,7 +66,7 @@ def threat_words(lab: Lab) -> str:
 def backbone(lab: Lab, kind: str = PLAIN) -> Trainee:
     settings = SIZES[lab.scale].backbone | {"flip": lab.colour}
     if kind == ROBUST:
-        return Trainee(f"{kind} backbone", "pgd-at", settings | {"eps": eps(lab)})
+        return Trainee(f"{kind} backbone", "pgd-at", RATES | settings | {"eps": eps(lab)})
     return Trainee(f"{kind} backbone", "simple", settings)
 
 

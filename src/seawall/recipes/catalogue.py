@@ -16,6 +16,8 @@ DROP_AT_END = (0.0, 1.0), (0.9, 1.0), (0.9, 0.1), (1.0, 0.1)
 USUAL_EPS = {"fashion-mnist": 0.06, "sample": 0.06, "mnist": 0.3, "cifar10": 0.031, "cifar100": 0.031}
 # From here on, training attacks need more, smaller steps, or the model learns to fool them.
 WIDE_EPS = 0.2
+# Adversarial training underfits, and gains from larger steps than plain training.
+ADVERSARIAL_LR, ADVERSARIAL_MUON_LR = 0.015, 0.04
 
 
 @dataclass(frozen=True)
@@ -97,18 +99,22 @@ def ecoc_quick(task: Task) -> Recipe:
     return _ecoc(task, Method("hinge"), schedule, "table5")
 
 
-def _ecoc_adversarial(task: Task, objective: str, clean_weight: float = 0.0) -> Recipe:
-    method = Method(objective, task.bound(), attack_steps=1, step_size=1.25, clean_weight=clean_weight)
+def _ecoc_adversarial(task: Task, objective: str) -> Recipe:
+    # A bit that meets a hard threat early settles on one answer for every image.
+    warmup = 0.5 if task.colour or task.bound() >= WIDE_EPS else 0.1
+    method = Method(objective, task.bound(), attack_steps=1, step_size=1.25, eps_warmup=warmup)
     if task.paper:
         method = Method(objective, task.bound(), attack_steps=2, step_size=1 / 3, eps_warmup=0, linear_attack=False)
     elif task.bound() >= WIDE_EPS:
         method = replace(method, attack_steps=5, step_size=0.36)
-    return _ecoc(task, method, Schedule(task.epochs(5), 128, 3e-3, muon_lr=0.02, weight_decay=0.02, checks=5))
+    return _ecoc(
+        task, method, Schedule(task.epochs(12), 128, ADVERSARIAL_LR, ADVERSARIAL_MUON_LR, weight_decay=0.03, checks=5)
+    )
 
 
 def ecoc_indadvt(task: Task) -> Recipe:
     """ECOC(16,1), each member trained on perturbations made against it alone."""
-    return _ecoc_adversarial(task, "indadvt", clean_weight=0.15)
+    return _ecoc_adversarial(task, "indadvt")
 
 
 def ecoc_regadvt(task: Task) -> Recipe:
@@ -121,7 +127,7 @@ def _adversarial(task: Task, objective: str, epochs: float) -> Recipe:
         raise InputError("This recipe is a baseline that the ECOC paper lacks, so it has no --paper settings.")
     steps = 7 if task.bound() >= WIDE_EPS else 3
     method = Method(objective, task.bound(), attack_steps=steps, step_size=1.8 / steps)
-    schedule = Schedule(task.epochs(epochs), 128, 3e-3, muon_lr=0.02, weight_decay=0.05, checks=8)
+    schedule = Schedule(task.epochs(epochs), 128, ADVERSARIAL_LR, ADVERSARIAL_MUON_LR, weight_decay=0.05, checks=8)
     return Recipe(Architecture("single", "resnet" if task.colour else "cnn"), method, schedule, task.augmentation())
 
 
@@ -132,7 +138,7 @@ def pgd_at(task: Task) -> Recipe:
 
 def trades(task: Task) -> Recipe:
     """One small network with TRADES."""
-    return _adversarial(task, "trades", epochs=18)
+    return _adversarial(task, "trades", epochs=30)
 
 
 def _ode(task: Task, head: Head) -> Recipe:

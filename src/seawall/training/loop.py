@@ -148,7 +148,8 @@ class Trainer:
 
     def _check(self, images: ImageSet) -> None:
         position, threat = self.position, self.phase.threat
-        check = self.ranks.decide(lambda: validate(self.model, images, threat, position.step, position.loss))
+        learnt = self.steps * self.phase.schedule.batch_size // len(self._checks)
+        check = self.ranks.decide(lambda: validate(self.model, images, threat, position.step, position.loss, learnt))
         position.history.append(check)
         self._log(position.step, clean_accuracy=check.clean_accuracy, robust_accuracy=check.robust_accuracy)
         if threat and most_robust(position.history) is check:

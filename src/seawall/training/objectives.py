@@ -146,14 +146,13 @@ class IndAdvT(Separately):
     adversary: Adversary
     # The paper attacks the hinge loss, which never moves a confident bit. The linear loss does.
     linear_attack: bool = True
-    clean_weight: float = 0.0
 
     def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
         assert isinstance(learner, Member)
         for column in range(learner.columns.shape[1]):
-            yield from self._one_bit(learner, slice(column, column + 1), batch)
+            yield self._one_bit(learner, slice(column, column + 1), batch)
 
-    def _one_bit(self, member: Member, column: slice, batch: Batch) -> Iterator[Tensor]:
+    def _one_bit(self, member: Member, column: slice, batch: Batch) -> Tensor:
         def bit(pixels: Tensor) -> Tensor:
             output: Tensor = member(pixels)[:, column]
             return output
@@ -168,10 +167,7 @@ class IndAdvT(Separately):
         rows = _short_of_margin(bit, start, truth) if screen and not self.linear_attack else slice(None)
         needed = replace(batch, pixels=batch.pixels[rows], labels=batch.labels[rows])
         points = self.adversary.perturb(member, bit, loss, needed, start[rows])
-        share = (1 - self.clean_weight) * len(points) / len(start)
-        yield share * _hinge(bit, points, truth[rows], screen and self.linear_attack)
-        if self.clean_weight:
-            yield self.clean_weight * _hinge(bit, batch.pixels, truth, screen)
+        return len(points) / len(start) * _hinge(bit, points, truth[rows], screen and self.linear_attack)
 
 
 @dataclass(frozen=True)

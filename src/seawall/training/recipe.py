@@ -29,14 +29,13 @@ class Method:
     eps_warmup: float = 0.2  # the share of the run over which eps grows from 0
     beta: float = 6.0  # TRADES: the weight of the divergence
     linear_attack: bool = True  # IndAdvT: attack each bit's value, and not its hinge loss
-    clean_weight: float = 0.0  # IndAdvT: the share of the loss that clean images get
 
     def __post_init__(self) -> None:
         look_up("objective", self.objective, CLEAN | ADVERSARIAL)
         make_threat(self.norm, self.eps)
         require_positive(attack_steps=self.attack_steps, step_size=self.step_size, beta=self.beta)
-        if not (0 <= self.eps_warmup <= 1 and 0 <= self.clean_weight < 1):
-            raise InputError("eps_warmup must lie in [0, 1], and clean_weight in [0, 1).")
+        if not 0 <= self.eps_warmup <= 1:
+            raise InputError("eps_warmup must lie in [0, 1].")
         if self.objective in CLEAN and self.eps:
             raise InputError("This recipe trains without adversarial examples, so it takes no eps.")
         if self.objective in ADVERSARIAL and not self.eps:
@@ -47,7 +46,7 @@ CLEAN: dict[str, Callable[[], Objective]] = {"cross-entropy": objectives.CrossEn
 ADVERSARIAL: dict[str, Callable[[Adversary, Method], Objective]] = {
     "pgd": lambda adversary, _: objectives.CrossEntropy(adversary),
     "trades": lambda adversary, method: objectives.Trades(adversary, method.beta),
-    "indadvt": lambda adversary, method: objectives.IndAdvT(adversary, method.linear_attack, method.clean_weight),
+    "indadvt": lambda adversary, method: objectives.IndAdvT(adversary, method.linear_attack),
     "regadvt": lambda adversary, _: objectives.RegAdvT(adversary),
 }
 # Changing one of these would make it another recipe.

@@ -14,9 +14,13 @@ from seawall.core.surface import OffersSurfaces, own_surface
 from seawall.core.threat import Threat
 from seawall.data.images import ImageSet
 from seawall.defences.ecoc import ECOC
+from seawall.nets.frozen import frozen
 
 BATCH_SIZE = 50
-ATTACKED_IMAGES = 200
+# More images choose a checkpoint better, so a check attacks one for every 200 that were learnt since the last.
+FEWEST_ATTACKED, MOST_ATTACKED, LEARNT_PER_ATTACKED = 200, 1000, 200
+# A smaller lead over the last checkpoint is put down to chance.
+CLEAR_LEAD = 0.0125
 ATTACK = Attack(losses.margin, Cosine(1.0), steps=8)
 
 
@@ -31,11 +35,15 @@ class Check:
     robust_accuracy: float | None = None
 
 
-def validate(model: nn.Module, images: ImageSet, threat: Threat | None, step: int, loss: float) -> Check:
-    return in_batches_of(BATCH_SIZE, partial(_validate, model, images, threat, step, loss))
+def validate(model: nn.Module, images: ImageSet, threat: Threat | None, step: int, loss: float, learnt: int) -> Check:
+    """`learnt` counts the training images between two checks."""
+    attacked = images.sample(min(MOST_ATTACKED, max(FEWEST_ATTACKED, learnt // LEARNT_PER_ATTACKED)), seed=0)
+    return in_batches_of(BATCH_SIZE, partial(_validate, model, images, attacked, threat, step, loss))
 
 
-def _validate(model: nn.Module, images: ImageSet, threat: Threat | None, step: int, loss: float, size: int) -> Check:
+def _validate(
+    model: nn.Module, images: ImageSet, attacked: ImageSet, threat: Threat | None, step: int, loss: float, size: int
+) -> Check:
     device = next(model.parameters()).device
     with evaluating(model), torch.no_grad():
         forward = model.bits if isinstance(model, ECOC) else model
@@ -48,7 +56,7 @@ def _validate(model: nn.Module, images: ImageSet, threat: Threat | None, step: i
             clean_accuracy=_share(predicted == images.labels),
             commonest_share=int(predicted.bincount().max()) / len(images),
             stuck_bits=int(((outputs > 0) == (outputs[0] > 0)).all(0).sum()) if isinstance(model, ECOC) else 0,
-            robust_accuracy=_robust_share(model, images, threat, device, size) if threat else None,
+            robust_accuracy=_robust_share(model, attacked, threat, device, size) if threat else None,
         )
 
 
@@ -57,10 +65,11 @@ def _share(flags: Tensor) -> float:
 
 
 def _robust_share(model: nn.Module, images: ImageSet, threat: Threat, device: torch.device, size: int) -> float:
-    pixels, labels = images.sample(ATTACKED_IMAGES, seed=0).batch()
+    pixels, labels = images.batch()
     surface = next(iter(model.surfaces().values())) if isinstance(model, OffersSurfaces) else own_surface(model)
     rows = Rows(pixels.to(device, torch.float32), labels.to(device))
-    return _share(Engine(threat, stream(0), size).run(ATTACK, surface, rows).gap > 0)
+    with frozen(model.modules()):
+        return _share(Engine(threat, stream(0), size).run(ATTACK, surface, rows).gap > 0)
 
 
 def most_robust(history: list[Check]) -> Check:
@@ -68,9 +77,9 @@ def most_robust(history: list[Check]) -> Check:
 
 
 def best_check(history: list[Check]) -> Check:
-    """The most robust check, unless the last is as good within two images. A collapsed model is never robust."""
+    """The most robust check, unless the last is about as good. A collapsed model is never robust."""
     best, last = most_robust(history), history[-1]
-    return best if _merit(best) > _merit(last) + 2.5 / ATTACKED_IMAGES else last
+    return best if _merit(best) > _merit(last) + CLEAR_LEAD else last
 
 
 def _collapsed(check: Check) -> bool:
