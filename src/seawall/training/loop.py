@@ -18,6 +18,7 @@ from seawall.core.progress import progress_bar
 from seawall.core.ranks import ALONE, Ranks
 from seawall.core.runtime import Mapper, seeded, workers
 from seawall.data.images import ImageSet
+from seawall.nets.grouped import Ensemble
 from seawall.training.phase import Batches, Phase
 from seawall.training.team import Team
 from seawall.training.validation import Check, best_check, most_robust, validate
@@ -71,7 +72,7 @@ class Trainer:
         self.device = next(model.parameters()).device
         learners = phase.objective.learners(model)
         batches = Batches(images, phase, seed, self.device, len(learners))
-        self.team = Team(learners, getattr(model, "alike", False), batches, ranks)
+        self.team = Team(learners, isinstance(model, Ensemble) and model.alike, batches, ranks)
         self.steps, checks = batches.steps, phase.schedule.checks
         self.position = Position(last_losses=[1e9] * len(learners))
         self._checks = {math.ceil(self.steps * (index + 1) / checks) for index in range(checks)}

@@ -17,8 +17,8 @@ from seawall.core.runtime import evaluating
 from seawall.core.surface import Classifier, own_surface
 from seawall.core.threat import Threat
 from seawall.defences.ecoc import ECOC, Member, hinge_loss
-from seawall.defences.voting import SoftVoting
 from seawall.nets.frozen import frozen
+from seawall.nets.grouped import Ensemble
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Adversary:
 
 class Separately:
     def learners(self, model: nn.Module) -> list[nn.Module]:
-        return list(model.members) if isinstance(model, ECOC | SoftVoting) else [model]
+        return list(model.members) if isinstance(model, Ensemble) else [model]
 
 
 @dataclass(frozen=True)
