@@ -19,10 +19,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision import datasets, transforms
 
 import seawall
+from seawall.api.catalogue import RECIPES
+from seawall.api.predict import predict
 from seawall.data.images import from_arrays
 from seawall.data.sources import load_test
-from seawall.recipes.catalogue import RECIPES
-from seawall.recipes.predict import predict
 from seawall.report.comparison import write_comparison
 from seawall.report.pages import audit_page
 from seawall.report.tables import Table

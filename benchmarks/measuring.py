@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 
-from seawall.core.runtime import workers
-from seawall.recipes.train import make_plan
+from seawall.api.train import make_plan
+from seawall.runtime.devices import workers
 from seawall.training.loop import Trainer
 
 

@@ -7,9 +7,9 @@ import torch
 from measuring import machine
 
 import seawall
-from seawall.core import storage
 from seawall.report import plots, wording
 from seawall.report.tables import Table
+from seawall.runtime import storage
 from seawall.training.runs import read_run
 
 DATA, EPS, IMAGES = "fashion-mnist", 0.06, 1000

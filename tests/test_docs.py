@@ -9,7 +9,7 @@ import torch
 from conftest import write_photos
 
 import seawall
-from seawall.core.runtime import seeded
+from seawall.runtime.seeds import seeded
 
 ROOT = Path(__file__).parents[1]
 RIVAL = "from torch import nn\n\ndef build():\n    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 7))\n"

@@ -3,17 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from seawall.core.errors import InputError, TrainingError
-from seawall.core.version import __version__ as __version__
+from seawall.runtime.errors import InputError, TrainingError
+from seawall.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from seawall.api.audit import audit
+    from seawall.api.export import export
+    from seawall.api.load import load
+    from seawall.api.train import train
+    from seawall.api.verify import verify
+    from seawall.auditing.result import AuditResult, load_audit
     from seawall.defences.code_design import design_code
-    from seawall.evaluation.result import AuditResult, load_audit
-    from seawall.recipes.audit import audit
-    from seawall.recipes.export import export
-    from seawall.recipes.opening import load
-    from seawall.recipes.train import train
-    from seawall.recipes.verify import verify
 
 __all__ = [
     "AuditResult",
@@ -30,14 +30,14 @@ __all__ = [
 
 # Imported on first use, so that the command line can show its help without torch.
 _HOMES = {
-    "AuditResult": "evaluation.result",
-    "audit": "recipes.audit",
+    "AuditResult": "auditing.result",
+    "audit": "api.audit",
     "design_code": "defences.code_design",
-    "export": "recipes.export",
-    "load": "recipes.opening",
-    "load_audit": "evaluation.result",
-    "train": "recipes.train",
-    "verify": "recipes.verify",
+    "export": "api.export",
+    "load": "api.load",
+    "load_audit": "auditing.result",
+    "train": "api.train",
+    "verify": "api.verify",
 }
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from seawall.core.threat import lengths, per_row
+from seawall.runtime.rows import lengths, per_row
 
 OTHER_ACTIVATIONS = {
     *("leaky_relu", "relu6", "hardtanh", "hardswish", "elu"),

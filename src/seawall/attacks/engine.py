@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from seawall.attacks.blur import Blur
-from seawall.core.runtime import may_read
-from seawall.core.surface import Scores, Surface, lead
-from seawall.core.threat import Threat, per_row
+from seawall.models.scores import lead
+from seawall.models.surfaces import Scores, Surface
+from seawall.runtime.devices import may_read
+from seawall.runtime.rows import where_rows
+from seawall.threats.threat import Threat
 
 # Takes the guide's scores, the true labels and the targets, if any. Gives one value per row, to be raised.
 Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -171,6 +173,16 @@ class Engine:
         return Reading(torch.stack(loss).mean(0), torch.stack(gap).mean(0), total)
 
 
+def keep_nearest(point: Tensor, gap: Tensor, slots: Tensor, new_points: Tensor, new_gaps: Tensor) -> Tensor:
+    """Store in each slot of `point` and `gap` the offer with the smallest gap. Returns the slots that changed."""
+    lowest = gap.scatter_reduce(0, slots, new_gaps, "amin")
+    winners = ((new_gaps == lowest[slots]) & (new_gaps < torch.inf)).nonzero()[:, 0]
+    winner = torch.full_like(gap, -1, dtype=torch.long).scatter_reduce(0, slots[winners], winners, "amax")
+    changed = (winner >= 0).nonzero()[:, 0]
+    point[changed], gap[changed] = new_points[winner[changed]], new_gaps[winner[changed]]
+    return changed
+
+
 def _blurred(surface: Surface, first_reach: float, progress: float) -> Surface:
     def blurred(pixels: Tensor, labels: Tensor) -> Scores:
         with Blur(first_reach * (LAST_BLUR / first_reach) ** progress):
@@ -203,5 +215,5 @@ def _keep(rule: Keep, kept: Outcome, live: Tensor, point: Tensor, reading: Readi
     best = kept.gap[live]
     # Ties go to the later point: on a plateau, it has followed the guide further.
     better = reading.gap <= best if rule is Keep.CLOSEST else (reading.gap < 0) | (best >= 0)
-    kept.point.index_copy_(0, live, torch.where(per_row(better, point), point, kept.point.index_select(0, live)))
+    kept.point.index_copy_(0, live, where_rows(better, point, kept.point.index_select(0, live)))
     kept.gap.index_copy_(0, live, torch.where(better, reading.gap, best))

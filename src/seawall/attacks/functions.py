@@ -12,12 +12,14 @@ from torch import Tensor
 from seawall.attacks import losses, presets
 from seawall.attacks.engine import Attack, Engine, Rows
 from seawall.attacks.nearest_error import CarliniWagner
-from seawall.core.errors import look_up, require_positive
-from seawall.core.runtime import stream
-from seawall.core.surface import own_surface, without_class
-from seawall.core.threat import Eps, Threat, make_threat, parse_eps
 from seawall.data.images import from_arrays
-from seawall.models.subject import Calling, Model, Subject, borrowed
+from seawall.models.adapter import CallOptions, Model, ModelAdapter, adapted
+from seawall.models.scores import without_class
+from seawall.models.surfaces import own_surface
+from seawall.runtime.errors import look_up, require_positive
+from seawall.runtime.seeds import stream
+from seawall.threats.catalogue import Eps, make_threat, parse_eps
+from seawall.threats.threat import Threat
 
 LOSSES = {"cross-entropy": losses.cross_entropy, "margin": losses.margin, "dlr": losses.dlr}
 
@@ -62,13 +64,13 @@ def apgd(
     require_positive(steps=steps)
     attack = presets.apgd(look_up("loss", loss, LOSSES), steps)
 
-    def each_target(engine: Engine, subject: Subject, rows: Rows) -> Tensor:
+    def each_target(engine: Engine, adapter: ModelAdapter, rows: Rows) -> Tensor:
         point, gap = rows.origin.clone(), rows.origin.new_full((len(rows.origin),), torch.inf)
-        rivals = without_class(subject.deployed(rows.origin), rows.labels)
-        for aims in rivals.topk(min(targets, subject.classes - 1), dim=1).indices.T:
+        rivals = without_class(adapter.deployed(rows.origin), rows.labels)
+        for aims in rivals.topk(min(targets, adapter.classes - 1), dim=1).indices.T:
             live = (gap >= -engine.depth).nonzero()[:, 0]
             work = Rows(rows.origin[live], rows.labels[live], aims[live])
-            found = engine.run(attack, own_surface(subject.scores), work)
+            found = engine.run(attack, own_surface(adapter.scores), work)
             closer = found.gap < gap[live]
             point[live[closer]], gap[live[closer]] = found.point[closer], found.gap[closer]
         return point
@@ -97,28 +99,28 @@ def carlini_wagner(
     """The nearest error in L2 that the attack finds or, with `eps`, any within it. Other images come back unchanged."""
     attack, threat = CarliniWagner(steps, searches, lr), make_threat("l2", 0 if eps is None else eps)
 
-    def bounded(engine: Engine, subject: Subject, rows: Rows) -> Tensor:
-        point = attack.run(engine, own_surface(subject.scores), rows, threat.eps)
+    def bounded(engine: Engine, adapter: ModelAdapter, rows: Rows) -> Tensor:
+        point = attack.run(engine, own_surface(adapter.scores), rows, threat.eps)
         return point if eps is None else threat.or_origin(rows.origin, point)
 
     return _attack(model, images, labels, threat, 0, bounded)
 
 
-Method = Callable[[Engine, Subject, Rows], Tensor]
+Method = Callable[[Engine, ModelAdapter, Rows], Tensor]
 
 
 def _once(attack: Attack) -> Method:
-    return lambda engine, subject, rows: engine.run(attack, own_surface(subject.scores), rows).point
+    return lambda engine, adapter, rows: engine.run(attack, own_surface(adapter.scores), rows).point
 
 
 def _attack(model: Model, images: Any, labels: Any, threat: Threat, seed: int, method: Method) -> Tensor:
     with torch.inference_mode(False):
         checked = from_arrays(images, labels)
     points = []
-    with borrowed(model, checked, Calling(), seed) as subject:
-        subject.match_labels(checked)
-        engine = Engine(threat, stream(seed), subject.batch_size, subject.rounding_depth(subject.first_scores))
-        for block in torch.arange(len(checked)).split(subject.rows_per_run):
-            rows = Rows(*(part.to(subject.device) for part in checked.batch(block)))
-            points.append(method(engine, subject, rows).to(images.device if isinstance(images, Tensor) else "cpu"))
+    with adapted(model, checked, CallOptions(), seed) as adapter:
+        adapter.match_labels(checked)
+        engine = Engine(threat, stream(seed), adapter.batch_size, adapter.rounding_depth(adapter.first_scores))
+        for block in torch.arange(len(checked)).split(adapter.rows_per_run):
+            rows = Rows(*(part.to(adapter.device) for part in checked.batch(block)))
+            points.append(method(engine, adapter, rows).to(images.device if isinstance(images, Tensor) else "cpu"))
         return torch.cat(points)

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from seawall.core.surface import lead
+from seawall.models.scores import lead
 
 CW_CONFIDENCE = 50
 

@@ -9,10 +9,10 @@ from torch.optim.adam import adam
 from seawall.attacks import losses
 from seawall.attacks.engine import Attack, Engine, Rows
 from seawall.attacks.steps import Fixed
-from seawall.core.errors import require_positive
-from seawall.core.runtime import may_read
-from seawall.core.surface import Surface
-from seawall.core.threat import lengths, per_row
+from seawall.models.surfaces import Surface
+from seawall.runtime.devices import may_read
+from seawall.runtime.errors import require_positive
+from seawall.runtime.rows import lengths, per_row, where_rows
 
 # Only its loss is used: the engine reads the margin and its gradient, and Adam takes the step.
 MARGIN = Attack(losses.margin, Fixed(0.0), steps=0)
@@ -73,7 +73,7 @@ class _Descent:
         assert reading.gradient is not None
         wrong, length = reading.gap < -self.engine.depth, lengths(change)
         closer = wrong & (length < self.distance[live])
-        self.nearest[live] = torch.where(per_row(closer, point), point, self.nearest[live])
+        self.nearest[live] = where_rows(closer, point, self.nearest[live])
         self.distance[live] = torch.where(closer, length, self.distance[live])
 
         pull = per_row(constant * ((reading.loss < 0) | ~wrong), point) * reading.gradient

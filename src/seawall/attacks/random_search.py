@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from seawall.attacks.engine import Reading, State
-from seawall.core.threat import L2, Linf, Threat, lengths, per_row, unit
+from seawall.runtime.rows import lengths, per_row, unit, where_rows
+from seawall.threats.l2 import L2
+from seawall.threats.linf import Linf
+from seawall.threats.threat import Threat
 
 Generator = torch.Generator | None
 
@@ -107,8 +110,8 @@ class Square:
         memory = state.memory
         if state.step == 0:
             memory.update(best=state.point, best_loss=reading.loss)
-        improved = per_row(reading.loss >= memory["best_loss"], state.point)
-        memory["best"] = torch.where(improved, state.point, memory["best"])
+        improved = reading.loss >= memory["best_loss"]
+        memory["best"] = where_rows(improved, state.point, memory["best"])
         memory["best_loss"] = torch.maximum(reading.loss, memory["best_loss"])
 
         moves, (height, width) = MOVES[type(state.threat)], state.point.shape[2:]

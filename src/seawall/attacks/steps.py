@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from seawall.attacks.engine import Reading, State, StepRule
-from seawall.core.threat import Threat, per_row, unit
+from seawall.runtime.rows import per_row, unit, where_rows
+from seawall.threats.threat import Threat
 
 MOMENTUM = 0.25
 
@@ -90,17 +91,17 @@ class Automatic(GradientRule):
             memory.update(previous=point, best=point, best_gradient=gradient, size=torch.full_like(loss, 2))
             memory.update(last_loss=loss, best_loss=loss, reviewed_loss=loss, rises=torch.zeros_like(loss))
             memory.update(halved=torch.ones_like(loss, dtype=torch.bool))
-        improved = per_row(loss > memory["best_loss"], point)
-        memory["best"] = torch.where(improved, point, memory["best"])
-        memory["best_gradient"] = torch.where(improved, gradient, memory["best_gradient"])
+        improved = loss > memory["best_loss"]
+        memory["best"] = where_rows(improved, point, memory["best"])
+        memory["best_gradient"] = where_rows(improved, gradient, memory["best_gradient"])
         memory["best_loss"] = torch.maximum(loss, memory["best_loss"])
         memory.update(rises=memory["rises"] + (loss > memory["last_loss"]), last_loss=loss)
 
         if wait := _checkpoints(state.steps).get(state.step):
             stuck = ~memory["halved"] & (memory["reviewed_loss"] >= memory["best_loss"])
             halve = stuck | (memory["rises"] <= 0.75 * wait)
-            point = torch.where(per_row(halve, point), memory["best"], point)
-            gradient = torch.where(per_row(halve, point), memory["best_gradient"], gradient)
+            point = where_rows(halve, memory["best"], point)
+            gradient = where_rows(halve, memory["best_gradient"], gradient)
             memory.update(size=torch.where(halve, memory["size"] / 2, memory["size"]), halved=halve)
             memory.update(reviewed_loss=memory["best_loss"], rises=torch.zeros_like(loss))
 

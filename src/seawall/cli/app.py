@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from seawall.cli import auditing, results, training
-from seawall.core.errors import InputError, TrainingError
-from seawall.core.version import __version__
+from seawall.runtime.errors import InputError, TrainingError
+from seawall.runtime.version import __version__
 
 BAD_INPUT, FAILED = 2, 1
 

@@ -11,10 +11,10 @@ from typer import Exit, Option
 from seawall.cli import options
 from seawall.cli.options import Opening
 from seawall.cli.printing import print_table
-from seawall.core.errors import InputError
+from seawall.runtime.errors import InputError
 
 if TYPE_CHECKING:
-    from seawall.evaluation.result import AuditResult
+    from seawall.auditing.result import AuditResult
 
 TOO_LOW, UNRELIABLE = 3, 4
 
@@ -48,7 +48,7 @@ def audit(
     devices: options.Devices = 1,
 ) -> None:
     """Measure a model's robust accuracy."""
-    from seawall.evaluation.result import load_audit
+    from seawall.auditing.result import load_audit
 
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise InputError(f"--fail-under takes a share between 0 and 1, such as 0.5, not {fail_under:g}.")
@@ -78,14 +78,14 @@ def audit(
 
 
 def _audit(model: Opening, surrogates: list[str], device: str | None, *arguments: Any, **named: Any) -> None:
-    from seawall.recipes.audit import audit
+    from seawall.api.audit import audit
 
     audit(model.open(device), *arguments, surrogates=[Opening(name).open(device) for name in surrogates], **named)
 
 
 def _save_images(result: "AuditResult", folder: Path) -> None:
-    from seawall.core.progress import tell
     from seawall.report.gallery import save_images
+    from seawall.runtime.progress import tell
 
     tell(f"Saved {save_images(result, folder):,} counterexamples in {folder}.")
     if result.float_only_breaks:

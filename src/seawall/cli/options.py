@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from seawall.core.errors import InputError
+from seawall.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -65,7 +65,7 @@ class Opening:
     backbone: str | None = None
 
     def open(self, device: str | None) -> "nn.Module":
-        from seawall.recipes.opening import load
+        from seawall.api.load import load
 
         mean, std = numbers("mean", self.mean), numbers("std", self.std)
         return load(
@@ -75,8 +75,8 @@ class Opening:
 
 def run_on(devices: int, job: Callable[[], object]) -> bool:
     """Returns whether this process is the one to print the outcome."""
-    from seawall.core.progress import speaks
-    from seawall.core.ranks import launch
+    from seawall.runtime.progress import speaks
+    from seawall.runtime.ranks import launch
 
     if devices > 1 and "LOCAL_RANK" in os.environ:
         raise InputError("torchrun has already started the ranks. Leave out --devices.")

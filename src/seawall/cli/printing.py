@@ -15,7 +15,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], caption: s
 
 def deliver(text: str, path: Path | None) -> None:
     """To a file, or else to standard output."""
-    from seawall.core.storage import write_atomically
+    from seawall.runtime.storage import write_atomically
 
     if path:
         write_atomically(path, text)

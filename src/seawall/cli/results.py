@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 from seawall.cli import options
 from seawall.cli.options import Opening
 from seawall.cli.printing import deliver, print_table
-from seawall.core.errors import InputError
+from seawall.runtime.errors import InputError
 
 NOT_CONFIRMED = 3
 
@@ -28,9 +28,9 @@ def predict(
     device: options.Device = None,
 ) -> None:
     """Classify image files."""
-    from seawall.core.storage import require_new
-    from seawall.recipes.predict import predict
+    from seawall.api.predict import predict
     from seawall.report.tables import Table
+    from seawall.runtime.storage import require_new
 
     require_new(out)
     header = "file", "label", "class", "confidence"
@@ -50,9 +50,9 @@ def compare(
     names: Annotated[list[str] | None, Option("--name", help="One for each audit. By default, its folder's.")] = None,
 ) -> None:
     """Put several audits side by side."""
-    from seawall.core.storage import require_vacant
-    from seawall.evaluation.result import load_audit
+    from seawall.auditing.result import load_audit
     from seawall.report.comparison import comparison_tables, write_comparison
+    from seawall.runtime.storage import require_vacant
 
     if not names:
         names = [folder.resolve().name for folder in audits]
@@ -77,9 +77,9 @@ def verify(
     device: options.Device = "cpu",
 ) -> None:
     """Check an audit's counterexamples against the model. Exits with status 3 if the figure is not confirmed."""
-    from seawall.evaluation.result import load_audit
-    from seawall.recipes.opening import load
-    from seawall.recipes.verify import recorded_model, verify
+    from seawall.api.load import load
+    from seawall.api.verify import recorded_model, verify
+    from seawall.auditing.result import load_audit
     from seawall.report import wording
 
     result = load_audit(audit)
@@ -116,7 +116,7 @@ def export(
     backbone: options.Code = None,
 ) -> None:
     """Write a model as one file that runs without seawall."""
-    from seawall.recipes.export import export
+    from seawall.api.export import export
 
     difference = export(Opening(model, weights, mean, std, size, backbone).open("cpu"), out, output=output)
     print(f"Wrote {out}. Its scores are within {difference:.2g} of the model's.")

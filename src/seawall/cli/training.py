@@ -10,7 +10,7 @@ from typer import Argument, Option
 from seawall.cli import options
 from seawall.cli.options import Opening
 from seawall.cli.printing import deliver, print_table
-from seawall.core.errors import InputError, look_up
+from seawall.runtime.errors import InputError, look_up
 
 LONGEST_PRINTED = 30
 Paper = Annotated[bool, Option("--paper", help="Use the published settings, and not the best that we know.")]
@@ -21,7 +21,7 @@ def demo(
     device: options.Device = None,
 ) -> None:
     """Train, audit and report on the bundled sample."""
-    from seawall.recipes.demo import demo
+    from seawall.api.demo import demo
 
     overview = demo(out, device)[0]
     print()
@@ -72,7 +72,7 @@ def train(
 
 
 def _train(backbone: Opening | None, *arguments: Any, **named: Any) -> None:
-    from seawall.recipes.train import train
+    from seawall.api.train import train
 
     train(*arguments, backbone=backbone.open("cpu") if backbone else None, **named)
 
@@ -107,7 +107,7 @@ def recipes(
     paper: Paper = False,
 ) -> None:
     """List the recipes, or one recipe's settings."""
-    from seawall.recipes.catalogue import NAMED_TASKS, RECIPES, describe
+    from seawall.api.catalogue import NAMED_TASKS, RECIPES, describe
 
     if name is None:
         print_table(("", ""), [(key, describe(key)) for key in RECIPES])
@@ -128,10 +128,10 @@ def codes(
     seed: options.Seed = 0,
 ) -> None:
     """Design an error-correcting output code, or measure one."""
-    from seawall.core.storage import require_new
     from seawall.defences.code_design import design_code
     from seawall.defences.code_search import search_code
     from seawall.defences.codes import Distances, distances, format_code, read_code
+    from seawall.runtime.storage import require_new
 
     require_new(out)
     if (wanted := options.numbers("thresholds", thresholds)) and (len(wanted) != 3 or any(n % 1 for n in wanted)):

@@ -10,10 +10,10 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from seawall.core.errors import InputError
-from seawall.core.spool import rows_per_chunk
 from seawall.data import limits
 from seawall.data.images import ImageSet, from_chunks
+from seawall.runtime.errors import InputError
+from seawall.runtime.spool import rows_per_chunk
 
 ENDINGS = {"train": "_train", "validation": "_val", "test": "_test", "all": ""}
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seawall.core.errors import InputError
-from seawall.core.threat import per_row, uniform
+from seawall.runtime.errors import InputError
+from seawall.runtime.rows import per_row
+from seawall.runtime.seeds import uniform
 
 
 @dataclass(frozen=True)

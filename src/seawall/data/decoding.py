@@ -15,9 +15,9 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from seawall.core.errors import InputError
-from seawall.core.spool import joined, rows_per_chunk
 from seawall.data import limits
+from seawall.runtime.errors import InputError
+from seawall.runtime.spool import joined, rows_per_chunk
 
 Shape = tuple[int, int, int]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from seawall.core.errors import InputError
 from seawall.data.decoding import Shape, read_images, usual_shape
 from seawall.data.images import ImageSet
+from seawall.runtime.errors import InputError
 
 # Pillow has no reader for HEIC. It is listed so that such photos get an error, and are not passed over.
 SUFFIXES = {

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seawall.core.errors import InputError
-from seawall.core.runtime import stream
-from seawall.core.spool import joined, rows_per_chunk
-from seawall.core.storage import digest
 from seawall.data import limits
+from seawall.runtime.errors import InputError
+from seawall.runtime.seeds import stream
+from seawall.runtime.spool import joined, rows_per_chunk
+from seawall.runtime.storage import digest
 
 # Float pipelines overshoot [0, 1] by a few rounding errors.
 RANGE_SLACK = 1e-5

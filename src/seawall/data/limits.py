@@ -2,7 +2,7 @@
 
 import math
 
-from seawall.core.errors import InputError
+from seawall.runtime.errors import InputError
 
 MOST_CLASSES = 100_000
 MOST_VALUES_IN_IMAGE = 3 * 4096 * 4096

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from seawall.core.errors import InputError
-from seawall.core.progress import tell
-from seawall.core.storage import cache_folder
 from seawall.data.images import ImageSet, from_arrays
+from seawall.runtime.errors import InputError
+from seawall.runtime.progress import tell
+from seawall.runtime.storage import cache_folder
 
 FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),

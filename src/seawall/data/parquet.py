@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from seawall.core.errors import InputError, import_extra
-from seawall.core.spool import joined
 from seawall.data import limits
 from seawall.data.decoding import Packed, Shape, read_images, usual_shape
 from seawall.data.folders import SPLIT_NAMES, in_order
 from seawall.data.images import ImageSet, from_arrays
+from seawall.runtime.errors import InputError, import_extra
+from seawall.runtime.spool import joined
 
 SUFFIXES = {".parquet"}
 IMAGE_COLUMNS, LABEL_COLUMNS = ("image", "img"), ("label", "labels", "fine_label")

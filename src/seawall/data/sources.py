@@ -13,12 +13,12 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from seawall.core.errors import InputError, unknown
-from seawall.core.runtime import seeded
 from seawall.data import arrays, folders, parquet
 from seawall.data.decoding import Shape
 from seawall.data.images import ImageSet, check_labels, from_arrays, from_chunks
 from seawall.data.named import NAMED
+from seawall.runtime.errors import InputError, unknown
+from seawall.runtime.seeds import seeded
 
 # A name, a path, a pair of images and labels, a Dataset or a DataLoader.
 Data = Any

@@ -5,9 +5,9 @@ import time
 import torch
 from torch import Tensor
 
-from seawall.core.errors import InputError, require_positive
-from seawall.core.runtime import stream
 from seawall.defences.codes import Distances, check_size, distances, distinct_columns, plotkin_bound
+from seawall.runtime.errors import InputError, require_positive
+from seawall.runtime.seeds import stream
 
 PAPER_THRESHOLDS = {16: Distances(8, 3, 3), 32: Distances(16, 2, 1), 64: Distances(32, 1, 1)}
 DRAWS = 4096

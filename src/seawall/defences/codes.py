@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seawall.core.errors import InputError
+from seawall.runtime.errors import InputError
 
 MOST_CLASSES = 10_000
 MOST_BITS = 1_024

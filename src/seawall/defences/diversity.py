@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seawall.core.threat import unit
 from seawall.defences.codes import distances
+from seawall.runtime.rows import unit
 
 BATCH_SIZE = 50
 GRADIENT_IMAGES = 16

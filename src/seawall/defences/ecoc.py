@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seawall.core.errors import InputError
-from seawall.core.surface import LINEAR, Scores, Surface
 from seawall.defences import diversity
 from seawall.defences.codes import check_code
+from seawall.models.surfaces import LINEAR, Scores, Surface
 from seawall.nets.grouped import Ensemble
+from seawall.runtime.errors import InputError
 
 
 class Member(nn.Module):

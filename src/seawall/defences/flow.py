@@ -10,7 +10,7 @@ import torch
 import torchdiffeq
 from torch import Tensor, nn
 
-from seawall.core.errors import TrainingError, look_up, require_positive
+from seawall.runtime.errors import TrainingError, look_up, require_positive
 
 # Table 8's five solvers, and the adjoint form that SODEF's released code trains with.
 ADAPTIVE = {"max_num_steps": 1000.0}

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seawall.core.errors import InputError, look_up
-from seawall.core.surface import Scores, Surface
 from seawall.defences import stability
 from seawall.defences.fields import FIELDS
 from seawall.defences.flow import Flow
+from seawall.models.surfaces import Scores, Surface
+from seawall.runtime.errors import InputError, look_up
 
 BATCH_SIZE = 50
 

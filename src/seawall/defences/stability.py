@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seawall.core.threat import lengths, unit
 from seawall.defences.fields import Sine
 from seawall.defences.flow import Flow
+from seawall.runtime.rows import lengths, unit
 
 # Past this, `exp` carries on along its tangent. Equation (7) overflows float32 at initialisation without it.
 LARGEST_EXPONENT = 5.0

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
-from seawall.core.surface import LINEAR, Scores, Surface
+from seawall.models.surfaces import LINEAR, Scores, Surface
 from seawall.nets.grouped import Ensemble
 
 

@@ -8,18 +8,18 @@ import torch
 from torch import nn
 
 from seawall.attacks.engine import Engine, Rows
-from seawall.core.runtime import stream
-from seawall.core.surface import own_surface
-from seawall.core.threat import Linf
+from seawall.auditing.protocols.ecoc_paper import preset
 from seawall.defences import diversity
 from seawall.defences.ecoc import ECOC
-from seawall.evaluation.ecoc_paper import preset
 from seawall.experiments import ecoc_setup as setup
 from seawall.experiments.ecoc_published import TABLE_2
 from seawall.experiments.experiment import Experiment, Outputs, points
 from seawall.experiments.lab import SEED, Lab, Trainee
+from seawall.models.surfaces import own_surface
 from seawall.report import plots
 from seawall.report.tables import Table
+from seawall.runtime.seeds import stream
+from seawall.threats.linf import Linf
 
 REDUCED = {"small": ("ECOC(16,4)", "ECOC(16,2)", "ECOC(16,1)"), "smoke": ("ECOC(16,4)", "ECOC(16,1)")}
 DATA = {"small": "fashion-mnist", "paper": "cifar10"}

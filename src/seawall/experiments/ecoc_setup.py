@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from seawall.attacks.nearest_error import CarliniWagner
-from seawall.evaluation.ecoc_paper import EcocPaper
+from seawall.auditing.protocols.ecoc_paper import EcocPaper
 from seawall.experiments.lab import RATES, Lab, Trainee
 
 

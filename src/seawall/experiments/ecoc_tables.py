@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from seawall.evaluation.ecoc_paper import COLUMNS, CW, paper_threshold
-from seawall.evaluation.result import AuditResult
+from seawall.auditing.protocols.ecoc_paper import COLUMNS, CW, paper_threshold
+from seawall.auditing.result import AuditResult
 from seawall.experiments import ecoc_setup as setup
 from seawall.experiments.ecoc_published import TABLE_2, TABLE_3, TABLE_4, Row
 from seawall.experiments.experiment import Experiment, Outputs, as_published, audited, bar_chart, claims, points

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from matplotlib.figure import Figure
 
-from seawall.evaluation.result import AuditResult
-from seawall.evaluation.statistics import paired_difference
+from seawall.auditing.result import AuditResult
+from seawall.auditing.statistics import paired_difference
 from seawall.experiments.lab import Lab, Trainee
 from seawall.report import plots, wording
 from seawall.report.tables import Table

@@ -11,19 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seawall.api.audit import audit
+from seawall.api.backbones import Given, open_backbone
+from seawall.api.train import carry_out, make_plan
 from seawall.attacks.engine import Attack, Engine, Rows
-from seawall.core import storage
-from seawall.core.progress import tell
-from seawall.core.runtime import stream, workers
-from seawall.core.surface import own_surface
-from seawall.core.threat import Threat
+from seawall.auditing.result import AuditResult
 from seawall.data.images import ImageSet
 from seawall.data.named import NAMED
 from seawall.data.sources import fingerprints, load_test, load_training
-from seawall.evaluation.result import AuditResult
-from seawall.recipes.audit import audit
-from seawall.recipes.backbones import Given, open_backbone
-from seawall.recipes.train import carry_out, make_plan
+from seawall.models.surfaces import own_surface
+from seawall.runtime import storage
+from seawall.runtime.devices import workers
+from seawall.runtime.progress import tell
+from seawall.runtime.seeds import stream
+from seawall.threats.threat import Threat
 from seawall.training import runs
 from seawall.training.loop import Trainer
 from seawall.training.plan import Plan

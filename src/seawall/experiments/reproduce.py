@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from seawall.core import storage
-from seawall.core.errors import look_up
-from seawall.core.progress import tell
-from seawall.core.runtime import Device, choose_device
 from seawall.experiments import ecoc_figures, ecoc_tables, sodef_figures, sodef_tables
 from seawall.experiments.experiment import Experiment
 from seawall.experiments.lab import SCALES, Lab, slug
 from seawall.report import plots, wording
 from seawall.report.tables import Table
+from seawall.runtime import storage
+from seawall.runtime.devices import Device, choose_device
+from seawall.runtime.errors import look_up
+from seawall.runtime.progress import tell
 
 EXPERIMENTS: dict[str, Experiment] = {
     name: experiment

@@ -7,16 +7,16 @@ from torch import nn
 from torch.nn import functional
 
 from seawall.attacks.presets import FGSM
-from seawall.core.threat import Linf
+from seawall.auditing.result import CurvePoint
+from seawall.auditing.statistics import binomial_interval
 from seawall.defences.sodef import SODEF
-from seawall.evaluation.result import CurvePoint
-from seawall.evaluation.statistics import binomial_interval
 from seawall.experiments import sodef_setup as setup
 from seawall.experiments.experiment import Experiment, Outputs, points
 from seawall.experiments.lab import Lab, Trainee
 from seawall.experiments.sodef_tables import CIFAR_10
 from seawall.report import plots
 from seawall.report.tables import Table
+from seawall.threats.linf import Linf
 
 FEATURE_RADII = 0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0
 IN_PIXELS, IN_FEATURES = ("no ODE", "SODEF"), ("V alone", "ODE", "SODEF")

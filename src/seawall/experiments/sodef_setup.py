@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from seawall.evaluation.autoattack import AutoAttack
-from seawall.evaluation.sodef_paper import SodefPaper
+from seawall.auditing.protocols.autoattack import AutoAttack
+from seawall.auditing.protocols.sodef_paper import SodefPaper
 from seawall.experiments.lab import RATES, Lab, Trainee
 
 PLAIN, ROBUST = "plain", "PGD-trained"

@@ -6,16 +6,16 @@ from functools import partial
 
 from torch import nn
 
-from seawall.core.threat import Linf
-from seawall.evaluation.autoattack import ATTACKS
-from seawall.evaluation.result import AuditResult
-from seawall.evaluation.sodef_paper import paper_pgd
+from seawall.auditing.protocols.autoattack import ATTACKS
+from seawall.auditing.protocols.sodef_paper import paper_pgd
+from seawall.auditing.result import AuditResult
 from seawall.experiments import sodef_published as published
 from seawall.experiments import sodef_setup as setup
 from seawall.experiments.experiment import Experiment, Outputs, as_published, audited, bar_chart, claims, points
 from seawall.experiments.lab import Lab, Trainee
 from seawall.experiments.sodef_setup import PLAIN, ROBUST
 from seawall.report.tables import Table
+from seawall.threats.linf import Linf
 
 BARS = "clean", "the paper's attack", "our audit"
 CIFAR_10, CIFAR_100 = ({"small": name, "paper": name} for name in ("cifar10", "cifar100"))

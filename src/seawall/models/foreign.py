@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seawall.core.errors import InputError, import_extra, look_up, unknown
 from seawall.models.about import About
 from seawall.models.weights import load_weights, read_weights
 from seawall.nets.normalise import PerChannel
+from seawall.runtime.errors import InputError, import_extra, look_up, unknown
 
 FORMS = "a run's folder, file.py:function, torchvision:NAME, timm:NAME or a .pt2 file from torch.export"
 IMAGENET_CLASSES = 1000

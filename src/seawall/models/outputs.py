@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seawall.core.errors import InputError, unknown
+from seawall.runtime.errors import InputError, unknown
 
 Key = str | int | None
 

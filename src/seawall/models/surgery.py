@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seawall.core.errors import InputError
-from seawall.core.runtime import evaluating
 from seawall.models.outputs import AmbiguousOutputError, Key, pick_scores
+from seawall.runtime.devices import evaluating
+from seawall.runtime.errors import InputError
 
 
 class Parts(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seawall.core import storage
-from seawall.core.errors import InputError
+from seawall.runtime import storage
+from seawall.runtime.errors import InputError
 
 NESTS = "state_dict", "model_state_dict", "model", "net"
 # Left by DataParallel, torch.compile and Lightning.

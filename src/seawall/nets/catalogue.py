@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import nn
 
-from seawall.core.errors import look_up
 from seawall.nets.compact import cnn, resnet
 from seawall.nets.table5 import Table5
+from seawall.runtime.errors import look_up
 
 NETWORKS: dict[str, Callable[[tuple[int, int, int], int, float], nn.Module]] = {
     "table5": Table5,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from seawall.core.errors import InputError
+from seawall.runtime.errors import InputError
 
 PerChannel = float | Sequence[float] | Tensor
 

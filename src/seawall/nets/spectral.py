@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seawall.core.runtime import is_plain
+from seawall.runtime.devices import is_plain
 
 # Below this batch size, transforming the kernel costs more than it saves.
 SMALLEST_BATCH = 12

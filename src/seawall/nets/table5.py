@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from seawall.core.errors import InputError
 from seawall.nets.spectral import SpectralConv2d
+from seawall.runtime.errors import InputError
 
 # The table's A, B, C and D.
 GREY_FILTERS = (32, 32, 32, 4)

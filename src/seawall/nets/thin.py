@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seawall.core.runtime import is_plain
+from seawall.runtime.devices import is_plain
 
 MOST_CHANNELS = 3
 

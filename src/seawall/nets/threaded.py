@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from seawall.core.runtime import Mapper, is_plain, workers
+from seawall.runtime.devices import Mapper, is_plain, workers
 
 # With fewer images, the threads mostly wait for each other's Python.
-# A subject also sizes its batches on two images, and must see the memory that the plain loop takes.
+# A adapter also sizes its batches on two images, and must see the memory that the plain loop takes.
 FEWEST_IMAGES = 4
 
 _mapper: ContextVar[Mapper | None] = ContextVar("mapper", default=None)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from seawall.core import storage
-from seawall.core.errors import InputError
+from seawall.auditing.result import AuditResult
+from seawall.auditing.statistics import paired_difference
 from seawall.data.images import as_floats
-from seawall.evaluation.result import AuditResult
-from seawall.evaluation.statistics import paired_difference
 from seawall.report import wording
 from seawall.report.pages import comparison_page
 from seawall.report.tables import Table
+from seawall.runtime import storage
+from seawall.runtime.errors import InputError
 
 
 def require_comparable(results: Mapping[str, AuditResult]) -> None:

@@ -8,11 +8,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from seawall.core import storage
-from seawall.core.errors import InputError
+from seawall.auditing.result import AuditResult
 from seawall.data.images import as_floats
-from seawall.evaluation.result import AuditResult
 from seawall.report.tables import Table
+from seawall.runtime import storage
+from seawall.runtime.errors import InputError
 
 SHOWN = 12
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from seawall.evaluation.result import AuditResult, CurvePoint
+from seawall.auditing.result import AuditResult, CurvePoint
 from seawall.report import gallery, wording
 from seawall.report.tables import Table
 

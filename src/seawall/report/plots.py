@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from seawall.evaluation.result import CurvePoint
+from seawall.auditing.result import CurvePoint
 
 COLOURS = "#1d6a96", "#d1651a", "#2e8b57", "#8b4a9e", "#b8323c", "#6b6b6b", "#b39100", "#17a2b8"
 LINES = "-", "--", ":"

@@ -1,6 +1,6 @@
 """Figures as text, the same on every page and in the terminal."""
 
-from seawall.evaluation.result import Summary
+from seawall.auditing.result import Summary
 
 NORMS = {"linf": "Linf", "l2": "L2"}
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from seawall.core.errors import InputError, require_positive, unknown
 from seawall.defences.code_design import design_code
 from seawall.defences.code_search import search_code
 from seawall.defences.codes import read_code
@@ -19,6 +18,7 @@ from seawall.models.foreign import is_library, library_model
 from seawall.models.surgery import take_apart
 from seawall.nets.catalogue import initialise, make_network
 from seawall.nets.normalise import AsColour, Normalise
+from seawall.runtime.errors import InputError, require_positive, unknown
 from seawall.training.heads import Head
 
 KINDS = "single", "voting", "ecoc"

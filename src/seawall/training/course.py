@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seawall.core import storage
-from seawall.core.errors import InputError, import_extra
-from seawall.core.progress import tell
-from seawall.core.ranks import Ranks
 from seawall.data.images import ImageSet
+from seawall.runtime import storage
+from seawall.runtime.errors import InputError, import_extra
+from seawall.runtime.progress import tell
+from seawall.runtime.ranks import Ranks
 from seawall.training import runs
 from seawall.training.loop import Trainer
 from seawall.training.phase import encode

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from seawall.core.errors import InputError, look_up, require_positive
-from seawall.core.runtime import evaluating
 from seawall.data.images import ImageSet
 from seawall.defences import stability
 from seawall.defences.sodef import SODEF, ODEHead
+from seawall.runtime.devices import evaluating
+from seawall.runtime.errors import InputError, look_up, require_positive
 from seawall.training.objectives import Batch
 from seawall.training.phase import Phase, encode
 

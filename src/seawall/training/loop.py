@@ -12,13 +12,14 @@ import cattrs
 import torch
 from torch import Tensor, nn
 
-from seawall.core import storage
-from seawall.core.errors import TrainingError
-from seawall.core.progress import progress_bar
-from seawall.core.ranks import ALONE, Ranks
-from seawall.core.runtime import Mapper, seeded, workers
 from seawall.data.images import ImageSet
 from seawall.nets.grouped import Ensemble
+from seawall.runtime import storage
+from seawall.runtime.devices import Mapper, workers
+from seawall.runtime.errors import TrainingError
+from seawall.runtime.progress import progress_bar
+from seawall.runtime.ranks import ALONE, Ranks
+from seawall.runtime.seeds import seeded
 from seawall.training.phase import Batches, Phase
 from seawall.training.team import Team
 from seawall.training.validation import Check, best_check, most_robust, validate

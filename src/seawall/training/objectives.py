@@ -13,12 +13,12 @@ from torch.nn.modules.dropout import _DropoutNd
 from seawall.attacks import losses
 from seawall.attacks.engine import Attack, Engine, Keep, Loss, Rows
 from seawall.attacks.steps import Fixed
-from seawall.core.runtime import evaluating
-from seawall.core.surface import Classifier, own_surface
-from seawall.core.threat import Threat
 from seawall.defences.ecoc import ECOC, Member, hinge_loss
+from seawall.models.surfaces import Classifier, own_surface
 from seawall.nets.frozen import frozen
 from seawall.nets.grouped import Ensemble
+from seawall.runtime.devices import evaluating
+from seawall.threats.threat import Threat
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from seawall.core.errors import InputError, require_positive
+from seawall.runtime.errors import InputError, require_positive
 
 # Muon suits layers that mix many inputs into many outputs. Adam trains the rest.
 NARROWEST_FOR_MUON = 8

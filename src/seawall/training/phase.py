@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seawall.core.runtime import evaluating, fits_on, in_batches_of, stream
-from seawall.core.spool import joined
-from seawall.core.threat import Threat
 from seawall.data.augment import Augmentation
 from seawall.data.images import ImageSet
+from seawall.runtime.devices import evaluating, fits_on, in_batches_of
+from seawall.runtime.seeds import stream
+from seawall.runtime.spool import joined
+from seawall.threats.threat import Threat
 from seawall.training.objectives import Batch, Objective
 from seawall.training.optimiser import Schedule
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from seawall.core.runtime import seeded
 from seawall.models.foreign import is_library, library_model
 from seawall.nets.normalise import Normalise
+from seawall.runtime.seeds import seeded
 from seawall.training.architecture import Inputs, build
 from seawall.training.phase import Phase
 from seawall.training.recipe import Recipe

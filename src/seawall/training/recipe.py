@@ -8,9 +8,9 @@ from typing import Any
 
 import cattrs
 
-from seawall.core.errors import InputError, look_up, require_positive
-from seawall.core.threat import make_threat, parse_eps
 from seawall.data.augment import Augmentation
+from seawall.runtime.errors import InputError, look_up, require_positive
+from seawall.threats.catalogue import make_threat, parse_eps
 from seawall.training import objectives
 from seawall.training.architecture import Architecture
 from seawall.training.heads import Head

@@ -8,10 +8,10 @@ from typing import Any
 import cattrs
 from torch import Tensor, nn
 
-from seawall.core import storage
-from seawall.core.errors import InputError
-from seawall.core.runtime import seeded
 from seawall.models.about import About, label
+from seawall.runtime import storage
+from seawall.runtime.errors import InputError
+from seawall.runtime.seeds import seeded
 from seawall.training.plan import Plan
 from seawall.training.validation import Check
 

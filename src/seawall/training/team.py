@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from seawall.core.errors import InputError, TrainingError
-from seawall.core.ranks import Ranks
-from seawall.core.runtime import Mapper, low_precision, stream, within_memory
 from seawall.defences.ecoc import Member
 from seawall.defences.flow import solving
 from seawall.nets import grouped
+from seawall.runtime.devices import Mapper, low_precision, within_memory
+from seawall.runtime.errors import InputError, TrainingError
+from seawall.runtime.ranks import Ranks
+from seawall.runtime.seeds import stream
 from seawall.training.objectives import Batch, Objective
 from seawall.training.optimiser import Optimiser
 from seawall.training.phase import Batches

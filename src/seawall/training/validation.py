@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from seawall.attacks import losses
 from seawall.attacks.engine import Attack, Engine, Rows
 from seawall.attacks.steps import Cosine
-from seawall.core.runtime import evaluating, in_batches_of, stream
-from seawall.core.surface import OffersSurfaces, own_surface
-from seawall.core.threat import Threat
 from seawall.data.images import ImageSet
 from seawall.defences.ecoc import ECOC
+from seawall.models.surfaces import OffersSurfaces, own_surface
 from seawall.nets.frozen import frozen
+from seawall.runtime.devices import evaluating, in_batches_of
+from seawall.runtime.seeds import stream
+from seawall.threats.threat import Threat
 
 BATCH_SIZE = 50
 # More images choose a checkpoint better, so a check attacks one for every 200 that were learnt since the last.

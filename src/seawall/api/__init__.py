@@ -1,0 +1,1 @@
+"""The public jobs, which combine models, data, training, audits and reports."""

@@ -1,0 +1,1 @@
+"""The sets of attacks that an audit can run: ours, AutoAttack's and the papers'."""

@@ -1,0 +1,75 @@
+"""The ECOC paper's ten attacks (Tables 2 and 3). Each attacks every image, and each is judged on the deployed model."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import ClassVar
+
+from torch import Tensor
+
+from seawall.attacks import losses, presets
+from seawall.attacks.engine import Attack, Keep, Rows
+from seawall.attacks.nearest_error import CarliniWagner
+from seawall.auditing.context import AttackContext
+from seawall.auditing.search.effort import Effort
+from seawall.models.surfaces import LINEAR, Surface, own_surface
+from seawall.threats.l2 import L2
+from seawall.threats.threat import Threat
+
+CW = "C&W L2"
+# A name that ends in + attacks the model without its tanh or softmax.
+COLUMNS = (
+    *("FGSM", "PGD", "PGD-es", "PGD-es+", "PGD-cw", "PGD-cw+", "PGD-cw-es", "PGD-cw-es+"),
+    *(CW, f"{CW}+"),
+)
+
+
+def preset(name: str, steps: int = 200, stop_at_success: bool = True) -> Attack:
+    """Stopping at the first success gives the same accuracy as the paper's last success, but another point."""
+    if name == "FGSM":
+        return presets.FGSM
+    loss = losses.confident_margin if "-cw" in name else losses.cross_entropy
+    attack = presets.pgd(loss, steps, 1 / 3, Keep.LAST_SUCCESS if "-es" in name else Keep.LAST)
+    return replace(attack, stop_at_success=stop_at_success)
+
+
+def paper_threshold(channels: int) -> L2:
+    return L2(1.5 if channels == 1 else 1.0)
+
+
+@dataclass(frozen=True)
+class EcocPaper:
+    name: ClassVar[str] = "ecoc-paper"
+    pgd_steps: int = 200
+    carlini_wagner: CarliniWagner = field(default_factory=CarliniWagner)
+    attacks: tuple[str, ...] = COLUMNS
+
+    def most_passes(self) -> int:
+        """For one image."""
+        cw_steps = self.carlini_wagner.steps * self.carlini_wagner.searches
+        return sum(2 * (cw_steps if CW in name else preset(name, self.pgd_steps).steps) for name in self.attacks)
+
+    def __call__(self, context: AttackContext, effort: Effort) -> None:
+        adapter, threat = context.adapter, context.ledger.threat
+        linear = adapter.offered().get(LINEAR)
+        # The paper takes a soft vote's summed probabilities as logits, so a defence's scores are not rescaled.
+        deployed = own_surface(adapter.raw if linear else adapter.scores)
+        bound = threat if isinstance(threat, L2) else paper_threshold(context.ledger.origin.shape[1])
+        plan = {name: linear if name.endswith("+") else deployed for name in self.attacks}
+        context.passes_per_image = replace(self, attacks=tuple(name for name in plan if plan[name])).most_passes()
+        for name, surface in plan.items():
+            if surface and CW in name:
+                context.run_alone(name, partial(self._nearest, context, surface, bound), bound)
+            elif surface:
+                context.run_alone(name, partial(self._climb, context, surface, name), threat)
+        if bound is not threat and any(CW in name for name in plan):
+            context.record.find(
+                "c&w",
+                f"C&W ran at the paper's L2 threshold of {bound.eps:g}. Its errors count towards the robust accuracy "
+                "only where they also lie within this audit's Linf bound.",
+            )
+
+    def _climb(self, context: AttackContext, surface: Surface, name: str, rows: Rows) -> Tensor:
+        return context.engine().run(preset(name, self.pgd_steps), surface, rows).point
+
+    def _nearest(self, context: AttackContext, surface: Surface, bound: Threat, rows: Rows) -> Tensor:
+        return self.carlini_wagner.run(context.engine(), surface, rows, bound.eps)

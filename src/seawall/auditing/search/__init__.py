@@ -1,0 +1,1 @@
+"""Where the audit spends its passes."""

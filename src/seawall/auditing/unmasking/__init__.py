@@ -1,0 +1,1 @@
+"""Probes that detect masked gradients, and guides that get round them."""

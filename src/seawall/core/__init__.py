@@ -1,1 +1,0 @@
-"""What every other layer builds on: errors, threats, surfaces, devices and storage."""

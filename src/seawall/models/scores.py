@@ -1,0 +1,25 @@
+"""Reading (batch, classes) scores."""
+
+import torch
+from torch import Tensor
+
+NO_CLASS = -1
+
+
+def predictions(scores: Tensor) -> Tensor:
+    """The top class of each row. A row with a NaN has none, so it is never correct."""
+    return torch.where(scores.isnan().any(1), NO_CLASS, scores.argmax(1))
+
+
+def class_score(scores: Tensor, classes: Tensor) -> Tensor:
+    return scores.gather(1, classes[:, None])[:, 0]
+
+
+def without_class(scores: Tensor, classes: Tensor) -> Tensor:
+    return scores.scatter(1, classes[:, None], float("-inf"))
+
+
+def lead(scores: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
+    """How far each true class is ahead of its target, or of the best other class."""
+    rival = without_class(scores, labels).max(1).values if targets is None else class_score(scores, targets)
+    return class_score(scores, labels) - rival

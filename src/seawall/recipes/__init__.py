@@ -1,1 +1,0 @@
-"""Named ways to train, and the jobs that combine training, audits and reports."""

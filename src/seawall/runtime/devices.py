@@ -1,0 +1,114 @@
+"""Devices, threads, modes and random streams."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from seawall.runtime.errors import InputError, TrainingError
+
+T = TypeVar("T")
+Device = str | torch.device | None
+Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+
+# Reading a value makes the host wait for a GPU, and the GPU then waits for its next work.
+STEPS_BETWEEN_READS = 8
+
+
+def choose_device(wanted: Device = None) -> torch.device:
+    """The named device, or else a CUDA device where there is one. Each rank of a machine takes its own."""
+    if wanted in (None, "auto"):
+        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(wanted)
+        if device == torch.device("cuda") and "LOCAL_RANK" in os.environ:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(device)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"Device '{wanted}' cannot be used: {str(error).splitlines()[0]}") from None
+    return device
+
+
+def may_read(device: torch.device, step: int) -> bool:
+    """Whether a loop may look at its results after this step, counted from 0, to see what is finished."""
+    return device.type == "cpu" or (step + 1) % STEPS_BETWEEN_READS == 0
+
+
+def fits_on(device: torch.device, size: int) -> bool:
+    """Whether data of this many bytes may stay on the device."""
+    return device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 4
+
+
+def low_precision(device: torch.device, wanted: bool) -> AbstractContextManager[Any]:
+    """bfloat16, on a GPU that has it."""
+    if device.type != "cuda":
+        return nullcontext()
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    # A cached cast belongs to one graph, and a step makes several.
+    return torch.autocast("cuda", torch.bfloat16, enabled=wanted and native, cache_enabled=False)
+
+
+def is_plain(pixels: Tensor) -> bool:
+    """Whether this is a float32 batch on a CPU, with no compiler, transform or autocast watching it."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return False
+    if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
+        return False
+    return type(pixels) is Tensor and pixels.is_cpu and pixels.ndim == 4 and pixels.dtype == torch.float32
+
+
+def within_memory(job: Callable[[], T], shrink: Callable[[], bool]) -> T:
+    """Try the job again for as long as the device runs out of memory and `shrink` can make it smaller."""
+    while True:
+        try:
+            return job()
+        except torch.OutOfMemoryError:
+            if not shrink():
+                raise TrainingError("The device ran out of memory, even on one image at a time.") from None
+        torch.cuda.empty_cache()
+
+
+def in_batches_of(size: int, job: Callable[[int], T]) -> T:
+    """Give the job this batch size, or the largest half of it that fits."""
+    sizes = [size >> halvings for halvings in range(size.bit_length())]
+    return within_memory(lambda: job(sizes[0]), lambda: sizes.pop(0) > 1)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Each submodule then gets its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def workers(jobs: int, device: torch.device) -> Iterator[Mapper]:
+    """A `map` for independent jobs. On a CPU each gets its own cores: small layers share cores badly."""
+    cores = torch.get_num_threads()
+    count = min(jobs, cores) if device.type == "cpu" else 1
+    if count == 1:
+        yield map
+        return
+
+    def take_share() -> None:
+        # A thread's first query copies the global count, which would undo a setting made before it.
+        torch.get_num_threads()
+        torch.set_num_threads(cores // count)
+
+    pool = ThreadPoolExecutor(count, initializer=take_share)
+    try:
+        yield pool.map
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(cores)

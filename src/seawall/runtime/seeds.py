@@ -1,0 +1,44 @@
+"""Random streams."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def derive_seed(*keys: int) -> int:
+    return int(np.random.SeedSequence([key % 2**64 for key in keys]).generate_state(1)[0])
+
+
+def stream(*keys: int, device: torch.device | None = None) -> torch.Generator:
+    """A random stream that depends on its keys alone, so that work can be reordered or resumed."""
+    return torch.Generator(device if device and device.type == "cuda" else "cpu").manual_seed(derive_seed(*keys))
+
+
+@contextmanager
+def seeded(*keys: int) -> Iterator[None]:
+    """Seed torch's global streams, which layers draw from, and give the caller's back afterwards."""
+    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in devices)):
+            generator.manual_seed(derive_seed(*keys))
+        yield
+
+
+def _home(generator: torch.Generator | None) -> torch.device | None:
+    return generator.device if generator else None
+
+
+def uniform(like: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Noise in [-1, 1], drawn where the generator is."""
+    return (
+        torch.empty(like.shape, device=_home(generator))
+        .uniform_(-1, 1, generator=generator)
+        .to(like, non_blocking=True)
+    )
+
+
+def normal(like: Tensor, generator: torch.Generator | None) -> Tensor:
+    return torch.randn(like.shape, generator=generator, device=_home(generator)).to(like, non_blocking=True)

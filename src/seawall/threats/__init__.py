@@ -1,0 +1,1 @@
+"""Threat models, with one file for each norm."""

@@ -1,0 +1,59 @@
+"""Projections are feasible, idempotent and nearest."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seawall.threats.catalogue import make_threat
+
+
+@st.composite
+def situations(draw):
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 2**31)))
+    shape = (4, *draw(st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 9))))
+    origin = torch.randint(-60, 316, shape, generator=generator).clamp(0, 255) / 255
+    point = origin + 10.0 ** draw(st.integers(-4, 2)) * torch.randn(shape, generator=generator)
+    threat = make_threat(draw(st.sampled_from(["linf", "l2"])), draw(st.floats(1e-4, 0.99)))
+    return threat, origin, point, generator
+
+
+@given(situations())
+def test_a_projection_is_feasible_and_idempotent(situation):
+    threat, origin, point, _ = situation
+    projected = threat.project(origin, point)
+    assert threat.contains(origin, projected).all()
+    torch.testing.assert_close(threat.project(origin, projected), projected, atol=2e-6, rtol=0)
+
+
+@given(situations())
+def test_no_allowed_point_is_nearer_than_the_projection(situation):
+    threat, origin, point, generator = situation
+    projected = threat.project(origin, point)
+    for share in 0.01, 0.3, 1:
+        other = projected.lerp(threat.sample(origin, generator), share)
+        assert threat.contains(origin, other).all()
+        assert (
+            (point - projected).flatten(1).norm(dim=1) <= (point - other).flatten(1).norm(dim=1) * 1.0001 + 1e-5
+        ).all()
+
+
+@given(situations())
+def test_snapping_gives_an_allowed_eight_bit_image(situation):
+    threat, origin, point, _ = situation
+    snapped = threat.snap(origin, threat.project(origin, point))
+    assert threat.contains(origin, snapped).all()
+    assert torch.equal((snapped * 255).round() / 255, snapped)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_a_threat_excludes_nan_and_whatever_is_past_its_bound(norm):
+    origin = torch.full((4, 1, 2, 2), 0.05)
+    point = origin.clone()
+    point[:, 0, 0, 0] += torch.tensor([0.1, 0.1001, torch.nan, -0.06])
+    assert make_threat(norm, 0.1).contains(origin, point).tolist() == [True, False, False, False]
+
+
+@pytest.mark.parametrize(("text", "value"), [("8/255", 8 / 255), (" 0.5 / 255", 0.5 / 255), ("1e-2", 0.01)])
+def test_eps_may_be_written_as_a_fraction(text, value):
+    assert make_threat("linf", text).eps == value
