@@ -16,6 +16,7 @@ class About:
     seen: Tensor | None = field(default=None, repr=False)  # the fingerprints of a run's training and validation images
     plan: Any = None  # a run's
     metrics: list[dict[str, Any]] = field(default_factory=list)  # of a run's training
+    warnings: tuple[str, ...] = ()  # what went wrong in a run's training, as sentences
 
 
 def label(model: nn.Module, known: About) -> nn.Module:

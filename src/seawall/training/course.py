@@ -61,7 +61,7 @@ class Course:
         for warning in run.warnings:
             tell(f"Warning: {warning}")
         self.ranks.decide(lambda: self._publish(model, run))
-        return runs.finish(model.cpu(), self.plan, self.out, self.metrics, seen)
+        return runs.finish(model.cpu(), run, self.out, self.metrics, seen)
 
     def _begin(self, seen: Tensor) -> None:
         """A draft with no checkpoint holds no work, so a run with other settings may take its place."""

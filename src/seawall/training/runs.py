@@ -65,17 +65,21 @@ def _read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 def finish(
-    model: nn.Module, plan: Plan, folder: storage.PathLike | None, metrics: list[dict[str, Any]], seen: Tensor
+    model: nn.Module, run: Run, folder: storage.PathLike | None, metrics: list[dict[str, Any]], seen: Tensor
 ) -> nn.Module:
     """Ready for use, and labelled with what an audit needs to read image files for it."""
+    plan = run.plan
     source, inputs = plan.name if folder is None else str(folder), plan.inputs
-    known = About(source, inputs.shape, inputs.class_names, seen=seen, plan=plan, metrics=metrics)
+    known = About(
+        source, inputs.shape, inputs.class_names, seen=seen, plan=plan, metrics=metrics, warnings=run.warnings
+    )
     return label(model, known)
 
 
 def load(folder: storage.PathLike, code: nn.Module | None = None) -> nn.Module:
     """`code` is the user's own backbone, for a run that was built on one."""
-    plan, place = read_run(folder).plan, Path(folder).expanduser()
+    run, place = read_run(folder), Path(folder).expanduser()
+    plan = run.plan
     if plan.backbone and plan.backbone.needs_code and code is None:
         raise InputError(
             f"The run {folder} was built on your own code, which seawall never runs unless you name it. "
@@ -87,4 +91,4 @@ def load(folder: storage.PathLike, code: nn.Module | None = None) -> nn.Module:
         model.load_state_dict(storage.read_tensors(place / WEIGHTS)[0])
     except RuntimeError:
         raise InputError(f"{place / WEIGHTS} does not hold the weights of the model that {RECORD} describes.") from None
-    return finish(model, plan, folder, _read_metrics(place / METRICS), read_seen(place))
+    return finish(model, run, folder, _read_metrics(place / METRICS), read_seen(place))
