@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,11 +13,13 @@ from torch import Tensor
 from seawall.data import limits
 from seawall.runtime.errors import InputError
 from seawall.runtime.seeds import stream
-from seawall.runtime.spool import joined, rows_per_chunk
+from seawall.runtime.spool import Spool, joined, rows_per_chunk
 from seawall.runtime.storage import digest
 
 # Float pipelines overshoot [0, 1] by a few rounding errors.
 RANGE_SLACK = 1e-5
+
+Layout = Literal["NCHW", "NHWC", "NHW"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class ImageSet:
     labels: Tensor
     class_names: tuple[str, ...] = ()
     from_folders: bool = False  # the labels are mere places in `class_names`, and may not be any model's
+    given_as: Layout = "NCHW"  # the axes of the user's own arrays, which their model may expect too
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -96,17 +99,24 @@ def _tensor(values: Any, name: str) -> Tensor:
         raise InputError(f"The {name} must be numbers in an array of one shape: {error}") from None
 
 
+def _layout(pixels: Tensor) -> Layout:
+    if pixels.ndim == 3:
+        return "NHW"
+    if pixels.ndim != 4:
+        raise InputError(f"Images must have the shape (count, channels, height, width), not {tuple(pixels.shape)}.")
+    return "NHWC" if pixels.shape[1] > 4 and pixels.shape[3] in (1, 3) and pixels.shape[2] > 4 else "NCHW"
+
+
 def check_pixels(values: Any) -> Tensor:
     """As (count, channels, height, width), in uint8, float32 or float64."""
     pixels = _tensor(values, "images")
     if pixels.numel() == 0:
         raise InputError("There are no images.")
-    if pixels.ndim == 3:
+    layout = _layout(pixels)
+    if layout == "NHW":
         pixels = pixels[:, None]
-    if pixels.ndim != 4:
-        raise InputError(f"Images must have the shape (count, channels, height, width), not {tuple(pixels.shape)}.")
     limits.check_size(len(pixels), tuple(pixels.shape[1:]))
-    if pixels.shape[1] > 4 and pixels.shape[3] in (1, 3) and pixels.shape[2] > 4:
+    if layout == "NHWC":
         pixels = pixels.permute(0, 3, 1, 2)
     if pixels.dtype == torch.uint8:
         return pixels.contiguous()
@@ -144,27 +154,27 @@ def check_labels(values: Any, count: int) -> Tensor:
 
 
 def from_arrays(pixels: Any, labels: Any, class_names: tuple[str, ...] = ()) -> ImageSet:
-    return _labelled(check_pixels(pixels), labels, class_names)
+    given = _tensor(pixels, "images")
+    return _labelled(check_pixels(given), labels, class_names, _layout(given))
 
 
 def from_chunks(chunks: Iterable[Any], labels: Any, class_names: tuple[str, ...] = ()) -> ImageSet:
     """`labels` is read once the chunks have run out."""
-    return _labelled(joined(_checked(chunks)), labels, class_names)
-
-
-def _checked(chunks: Iterable[Any]) -> Iterator[Tensor]:
-    kinds: dict[str, None] = {}
-    for chunk in map(check_pixels, chunks):
-        kinds[f"{tuple(chunk.shape[1:])} {chunk.dtype}"] = None
-        if len(kinds) > 1:
-            raise InputError(f"The images must share one size and type, but these include {' and '.join(kinds)}.")
-        yield chunk
-    if not kinds:
+    spool, first = Spool(), None
+    for chunk in chunks:
+        given = _tensor(chunk, "images")
+        pixels = check_pixels(given)
+        kind = f"{tuple(pixels.shape[1:])} {pixels.dtype}"
+        if (first := first or kind) != kind:
+            raise InputError(f"The images must share one size and type, but these include {first} and {kind}.")
+        spool.append(pixels)
+    if first is None:
         raise InputError("There are no images.")
+    return _labelled(spool.finish(), labels, class_names, _layout(given))
 
 
-def _labelled(checked: Tensor, labels: Any, class_names: tuple[str, ...]) -> ImageSet:
-    images = ImageSet(checked, check_labels(labels, len(checked)), class_names)
+def _labelled(checked: Tensor, labels: Any, class_names: tuple[str, ...], given_as: Layout) -> ImageSet:
+    images = ImageSet(checked, check_labels(labels, len(checked)), class_names, given_as=given_as)
     if class_names and (highest := int(images.labels.max())) >= len(class_names):
         raise InputError(f"Label {highest} is out of range: there are {len(class_names)} class names.")
     return images

@@ -76,7 +76,7 @@ def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, .
     strangers = [name for name in images.class_names if folders.plain(name) not in places]
     if not strangers:
         labels = torch.tensor([places[folders.plain(name)] for name in images.class_names])[images.labels]
-        return ImageSet(images.pixels, labels, names)
+        return replace(images, labels=labels, class_names=names, from_folders=False)
     if names != numbers:
         raise unknown("class", strangers[0], names)
     if images.from_folders and len(images.class_names) != len(names):
@@ -99,9 +99,14 @@ def _is_stored(data: Data) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
+def _named(name: str, train: bool) -> ImageSet:
+    """How a public set happens to be stored says nothing of the user's model."""
+    return replace(NAMED[name](train), given_as="NCHW")
+
+
 def _stored_splits(data: Data, shape: Shape | None) -> dict[str, Callable[[], ImageSet]]:
     if data in NAMED:
-        return {"train": partial(NAMED[data], True), "test": partial(NAMED[data], False)}
+        return {"train": partial(_named, data, train=True), "test": partial(_named, data, train=False)}
     path = Path(data).expanduser()
     if path.is_file() and path.suffix.lower() not in parquet.SUFFIXES:
         return {split: partial(arrays.read, path, ending) for split, ending in arrays.splits(path).items()}
@@ -140,7 +145,9 @@ def _pair(item: Any) -> tuple[Any, Any]:
 
 def _as_batch(item: Any) -> tuple[Any, Any]:
     image, label = _pair(item)
-    return [np.asarray(image) if isinstance(image, Image.Image) else image], [label]
+    if isinstance(image, Image.Image):
+        image = np.atleast_3d(image).transpose(2, 0, 1)
+    return [image], [label]
 
 
 def _from_batches(batches: Iterable[Any], dataset: object) -> ImageSet:
