@@ -33,14 +33,23 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SEAWALL_CACHE") or default).expanduser()
 
 
+def sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def as_bytes(content: bytes | str) -> bytes:
+    # A file's name may hold bytes that are not UTF-8.
+    return content.encode(errors="replace") if isinstance(content, str) else content
+
+
 @contextmanager
 def _drafting(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(f".{path.name}.seawall-draft")
     try:
         yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
+        sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -48,8 +57,7 @@ def _drafting(path: Path) -> Iterator[Path]:
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     with _drafting(path) as draft:
-        # A file's name may hold bytes that are not UTF-8.
-        draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        draft.write_bytes(as_bytes(content))
 
 
 def encode(kind: str, fields: Mapping[str, Any]) -> str:
@@ -108,7 +116,7 @@ def digest(tensors: Iterable[Tensor]) -> str:
 
 def _is_draft(path: Path) -> bool:
     """A file that a killed process was writing."""
-    return path.name.startswith(".") and path.suffix == ".draft"
+    return path.name.startswith(".") and path.suffix in (".draft", ".seawall-draft")
 
 
 def require_new(path: Path | None) -> None:
