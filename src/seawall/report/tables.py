@@ -52,6 +52,10 @@ class Table:
         ]
         return "\n".join(lines) + "\n"
 
-    def write(self, folder: Path, name: str) -> None:
-        for suffix, text in ("md", self.markdown()), ("tex", self.latex()), ("csv", self.csv()):
-            storage.write_atomically(folder / f"{name}.{suffix}", text)
+    def files(self, stem: str) -> dict[str, str]:
+        """The name and the content of a file in each format."""
+        return {f"{stem}.md": self.markdown(), f"{stem}.tex": self.latex(), f"{stem}.csv": self.csv()}
+
+    def write(self, folder: Path, stem: str) -> None:
+        for name, text in self.files(stem).items():
+            storage.write_atomically(folder / name, text)
