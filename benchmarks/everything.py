@@ -23,6 +23,7 @@ from seawall.api.catalogue import RECIPES
 from seawall.api.predict import predict
 from seawall.data.images import from_arrays
 from seawall.data.sources import load_test
+from seawall.defences.catalogue import find_section
 from seawall.report.comparison import write_comparison
 from seawall.report.pages import audit_page
 from seawall.report.tables import Table
@@ -189,8 +190,8 @@ class Bench:
             yield row(
                 "verify", f"{size:,}", seconds(partial(seawall.verify, result, self.model)), floor, ["verify", out]
             )
-            yield row("report", f"{size:,}", seconds(partial(audit_page, result)))
-            python = seconds(partial(write_comparison, {"a": result, "b": result}, self.new(), ""))
+            yield row("report", f"{size:,}", seconds(partial(audit_page, result, find_section)))
+            python = seconds(partial(write_comparison, {"a": result, "b": result}, self.new(), "", find_section))
             yield row(
                 "compare",
                 f"{size:,}",

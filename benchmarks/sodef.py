@@ -9,7 +9,7 @@ from measuring import machine, median_seconds
 
 import seawall
 from seawall.data.sources import load_test
-from seawall.defences import stability
+from seawall.defences.sodef import stability
 
 PENALTIES = 0.2, 10, 10
 ROUNDS = 15

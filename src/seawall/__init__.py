@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from seawall.api.train import train
     from seawall.api.verify import verify
     from seawall.auditing.result import AuditResult, load_audit
-    from seawall.defences.code_design import design_code
+    from seawall.defences.ecoc.code_design import design_code
 
 __all__ = [
     "AuditResult",
@@ -32,7 +32,7 @@ __all__ = [
 _HOMES = {
     "AuditResult": "auditing.result",
     "audit": "api.audit",
-    "design_code": "defences.code_design",
+    "design_code": "defences.ecoc.code_design",
     "export": "api.export",
     "load": "api.load",
     "load_audit": "auditing.result",

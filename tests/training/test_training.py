@@ -8,7 +8,7 @@ from torch import nn
 import seawall
 from seawall.api.catalogue import RECIPES
 from seawall.data.sources import load_training
-from seawall.defences.ecoc import ECOC
+from seawall.defences.ecoc.model import ECOC
 from seawall.runtime.seeds import seeded, stream
 from seawall.threats.catalogue import make_threat
 from seawall.training import loop

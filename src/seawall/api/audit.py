@@ -18,6 +18,7 @@ from seawall.auditing.search.effort import EFFORTS
 from seawall.auditing.statistics import paired_difference
 from seawall.data.images import ImageSet
 from seawall.data.sources import Data, load_test, with_classes
+from seawall.defences.catalogue import find_section
 from seawall.models.about import about
 from seawall.models.adapter import CallOptions, Model, ModelAdapter, adapted
 from seawall.models.outputs import Key
@@ -190,7 +191,7 @@ def _publish(result: AuditResult, folder: Path) -> None:
 
     draft = storage.draft_of(folder)
     write_result(result, draft)
-    storage.write_atomically(draft / "report.html", audit_page(result))
+    storage.write_atomically(draft / "report.html", audit_page(result, find_section))
     storage.publish(folder)
     for scaffold in folder / BEGUN, *folder.glob("block-*"):
         scaffold.unlink()

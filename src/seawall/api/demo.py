@@ -5,6 +5,7 @@ from typing import Any
 
 from seawall.api.audit import audit
 from seawall.api.train import train
+from seawall.defences.catalogue import find_section
 from seawall.report.comparison import write_comparison
 from seawall.report.tables import Table
 from seawall.runtime import storage
@@ -36,4 +37,4 @@ def demo(out: Path, device: Device = None, fraction: float = 1.0) -> list[Table]
         settings = settings | {"epochs": settings["epochs"] * fraction, "checks": 1}
         model = train(recipe, "sample", out / "runs" / recipe, settings=settings, device=chosen).to(chosen)
         results[name] = audit(model, "sample", EPS, out=out / "audits" / recipe, n=round(AUDITED_IMAGES * fraction))
-    return write_comparison(results, out, "seawall demo", NOTE)
+    return write_comparison(results, out, "seawall demo", find_section, NOTE)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from seawall.data.images import ImageSet
-from seawall.defences.flow import ADAPTIVE, SOLVERS, Flow
+from seawall.defences.sodef.flow import ADAPTIVE, SOLVERS, Flow
 from seawall.models.about import about
 from seawall.models.adapter import CallOptions, adapted
 from seawall.models.foreign import CLASSES_FILE

@@ -51,6 +51,7 @@ def compare(
 ) -> None:
     """Put several audits side by side."""
     from seawall.auditing.result import load_audit
+    from seawall.defences.catalogue import find_section
     from seawall.report.comparison import comparison_tables, write_comparison
     from seawall.runtime.storage import require_vacant
 
@@ -62,7 +63,7 @@ def compare(
     results = dict(zip(names, map(load_audit, audits), strict=True))
     if out:
         require_vacant(out)
-        write_comparison(results, out, "Comparison")
+        write_comparison(results, out, "Comparison", find_section)
     for table in comparison_tables(results).values():
         print_table(table.header, table.rows, table.caption)
     if out:

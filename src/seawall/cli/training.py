@@ -128,9 +128,9 @@ def codes(
     seed: options.Seed = 0,
 ) -> None:
     """Design an error-correcting output code, or measure one."""
-    from seawall.defences.code_design import design_code
-    from seawall.defences.code_search import search_code
-    from seawall.defences.codes import Distances, distances, format_code, read_code
+    from seawall.defences.ecoc.code_design import design_code
+    from seawall.defences.ecoc.code_search import search_code
+    from seawall.defences.ecoc.codes import Distances, distances, format_code, read_code
     from seawall.runtime.storage import require_new
 
     require_new(out)

@@ -9,8 +9,9 @@ from torch import nn
 
 from seawall.attacks.engine import Engine, Rows
 from seawall.auditing.protocols.ecoc_paper import preset
-from seawall.defences import diversity
-from seawall.defences.ecoc import ECOC
+from seawall.defences.ecoc import diversity
+from seawall.defences.ecoc.model import ECOC
+from seawall.defences.ecoc.report import draw_hamming
 from seawall.experiments import ecoc_setup as setup
 from seawall.experiments.ecoc_published import TABLE_2
 from seawall.experiments.experiment import Experiment, Outputs, points
@@ -106,7 +107,7 @@ def figure2(lab: Lab) -> Outputs:
     for key, names in {"": [name for name in panels if not name.endswith(",2)")], "figure3": list(panels)}.items():
         figures[key], drawn = plots.canvas(len(names), 3 if key else 2, note=lab.note)
         for axes, name in zip(drawn, names, strict=True):
-            plots.draw_hamming(axes, *panels[name])
+            draw_hamming(axes, *panels[name])
             axes.set_title(name)
     caption = (
         "The mean number of wrong bits in a counterexample, and how far two bits agree on clean images. Our audit "

@@ -9,7 +9,8 @@ from torch.nn import functional
 from seawall.attacks.presets import FGSM
 from seawall.auditing.result import CurvePoint
 from seawall.auditing.statistics import binomial_interval
-from seawall.defences.sodef import SODEF
+from seawall.defences.sodef.model import SODEF
+from seawall.defences.sodef.report import draw_eigenvalues
 from seawall.experiments import sodef_setup as setup
 from seawall.experiments.experiment import Experiment, Outputs, points
 from seawall.experiments.lab import Lab, Trainee
@@ -77,7 +78,7 @@ def figure2(lab: Lab) -> Outputs:
         found = lab.audit(trainee, "linf", setup.eps(lab), "linf", n=count, effort=size.effort).details.get("sodef")
         stable.append(points(found and found["negative_eigenvalues"]))
         if found:
-            plots.draw_eigenvalues(axes := spectra.pop(0), found["eigenvalues"])
+            draw_eigenvalues(axes := spectra.pop(0), found["eigenvalues"])
             axes.set_title(f"Eigenvalues: {name}")
     plots.draw_curves(last, curves, "Linf eps, in units of z(0)")
     last.set_title("FGSM on the features")

@@ -11,6 +11,7 @@ from seawall.auditing.statistics import paired_difference
 from seawall.data.images import as_floats
 from seawall.report import wording
 from seawall.report.pages import comparison_page
+from seawall.report.sections import FindSection
 from seawall.report.tables import Table
 from seawall.runtime import storage
 from seawall.runtime.errors import InputError
@@ -79,9 +80,13 @@ def comparison_tables(results: Mapping[str, AuditResult]) -> dict[str, Table]:
     return {"models": overview(results), "differences": differences(results)}
 
 
-def write_comparison(results: Mapping[str, AuditResult], folder: Path, title: str, note: str = "") -> list[Table]:
+def write_comparison(
+    results: Mapping[str, AuditResult], folder: Path, title: str, find_section: FindSection, note: str = ""
+) -> list[Table]:
     tables = comparison_tables(results)
     for name, table in tables.items():
         table.write(folder, name)
-    storage.write_atomically(folder / "report.html", comparison_page(title, results, list(tables.values()), note))
+    storage.write_atomically(
+        folder / "report.html", comparison_page(title, results, list(tables.values()), find_section, note)
+    )
     return list(tables.values())

@@ -9,6 +9,7 @@ import jinja2
 
 from seawall.auditing.result import AuditResult, CurvePoint
 from seawall.report import gallery, wording
+from seawall.report.sections import FindSection, Section
 from seawall.report.tables import Table
 
 MOST_CLASSES_SHOWN = 100
@@ -22,16 +23,22 @@ class ClassRow:
     robust: float
 
 
-def audit_page(result: AuditResult) -> str:
-    return _render("audit.html", audit=_view(result))
+def audit_page(result: AuditResult, find_section: FindSection) -> str:
+    return _render("audit.html", audit=_view(result, find_section))
 
 
-def comparison_page(title: str, results: Mapping[str, AuditResult], tables: list[Table], note: str = "") -> str:
-    views = {name: _view(result) for name, result in results.items()}
+def comparison_page(
+    title: str, results: Mapping[str, AuditResult], tables: list[Table], find_section: FindSection, note: str = ""
+) -> str:
+    views = {name: _view(result, find_section) for name, result in results.items()}
     return _render("comparison.html", title=title, audits=views, tables=tables, note=note)
 
 
 def _render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("seawall.report"),
         autoescape=True,
@@ -42,10 +49,10 @@ def _render(template: str, **values: Any) -> str:
     words = wording.percent, wording.span, wording.duration, wording.radius, wording.threat, wording.standing
     environment.filters.update({word.__name__: word for word in words}, count_of="{:,}".format)
     environment.filters["inline"] = lambda png: "data:image/png;base64," + base64.b64encode(png).decode()
-    return environment.get_template(template).render(values)
+    return environment
 
 
-def _view(result: AuditResult) -> dict[str, Any]:
+def _view(result: AuditResult, find_section: FindSection) -> dict[str, Any]:
     classes = _class_rows(result)
     return {
         "result": result,
@@ -53,7 +60,20 @@ def _view(result: AuditResult) -> dict[str, Any]:
         "class_count": len(classes),
         "examples": gallery.examples(result),
         "plots": _plots(result) if result.details or len(result.curve) > 1 else {},
+        "sections": [
+            _section(found, details) for name, details in result.details.items() if (found := find_section(name))
+        ],
     }
+
+
+def _section(section: Section, details: Any) -> str:
+    """A defence's own part of the page, as HTML."""
+    from seawall.report import plots
+
+    pictures = {name: plots.as_png(figure) for name, figure in section.draw(details).items()}
+    return (
+        _environment().from_string(section.template.read_text(encoding="utf-8")).render(details=details, plots=pictures)
+    )
 
 
 def _weakest(classes: list[ClassRow]) -> list[ClassRow]:
@@ -75,15 +95,6 @@ def _plots(result: AuditResult) -> dict[str, bytes]:
         figures["curve"], (axes,) = plots.canvas()
         clean = [CurvePoint(0, result.clean_accuracy, result.clean_interval)] * (result.curve[0].eps > 0)
         plots.draw_curves(axes, {"": clean + result.curve}, f"{wording.NORMS[result.norm]} eps, in pixel units")
-    if ecoc := result.details.get("ecoc"):
-        figures["hamming"], (axes,) = plots.canvas()
-        histograms = {"clean images": ecoc["hamming_clean"], "counterexamples": ecoc["hamming_broken"]}
-        plots.draw_hamming(axes, histograms, ecoc["error_threshold"], ecoc["row_distance"])
-    if sodef := result.details.get("sodef"):
-        figures["eigenvalues"], (axes,) = plots.canvas()
-        plots.draw_eigenvalues(axes, sodef["eigenvalues"])
-        figures["shrinkage"], (axes,) = plots.canvas()
-        plots.draw_shrinkage(axes, sodef["shrinkage"], sodef["time"])
     if metrics := result.details.get("training"):
         figures["training"], panels = plots.canvas(2)
         plots.draw_training(panels, metrics)

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
 from seawall.auditing.result import CurvePoint
 
@@ -59,7 +59,8 @@ def draw_curves(axes: Axes, curves: Mapping[str, Sequence[CurvePoint]], unit: st
 def draw_bars(axes: Axes, accuracies: Mapping[str, Sequence[float]], series: Sequence[str]) -> None:
     """One group of bars for each model."""
     handles = [
-        _bars(axes, shares, index, len(series)) for index, shares in enumerate(zip(*accuracies.values(), strict=True))
+        bar_series(axes, shares, index, len(series))
+        for index, shares in enumerate(zip(*accuracies.values(), strict=True))
     ]
     axes.set_xticks(range(len(accuracies)), list(accuracies), rotation=20, ha="right", fontsize="small")
     axes.set(ylabel="accuracy", ylim=(0, 1.2), yticks=[0, 0.25, 0.5, 0.75, 1])
@@ -67,42 +68,16 @@ def draw_bars(axes: Axes, accuracies: Mapping[str, Sequence[float]], series: Seq
     legend(axes, handles, series, ncols=len(series), loc="upper center")
 
 
-def _bars(axes: Axes, heights: Sequence[float], index: int, series: int) -> Any:
+def bar_series(axes: Axes, heights: Sequence[float], index: int, series: int) -> Any:
     width = 0.85 / series
     places = [place + (index - (series - 1) / 2) * width for place in range(len(heights))]
     return axes.bar(places, heights, width, color=style(index)["color"])
 
 
-def draw_hamming(axes: Axes, histograms: Mapping[str, Sequence[int]], error_threshold: int, row_distance: int) -> None:
-    """The ECOC paper's Figure 2."""
-    handles = [
-        _bars(axes, [count / max(1, sum(counts)) for count in counts], index, len(histograms))
-        for index, counts in enumerate(histograms.values())
-    ]
-    for at, line in (error_threshold, "--"), (row_distance, ":"):
-        handles.append(axes.axvline(at, color="black", linestyle=line, linewidth=1))
-    axes.set(xlabel="wrong bits", ylabel="share of images")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    legend(axes, handles, [*histograms, f"error threshold ({error_threshold})", f"row distance ({row_distance})"])
-
-
-def draw_eigenvalues(axes: Axes, eigenvalues: Sequence[Sequence[float]]) -> None:
-    real, imaginary = zip(*eigenvalues, strict=True)
-    axes.scatter(real, imaginary, s=6, alpha=0.4, color=COLOURS[0], linewidths=0)
-    axes.axvline(0, color="black", linewidth=1)
-    axes.set(xlabel="real part", ylabel="imaginary part")
-
-
-def _draw_lines(axes: Axes, lines: Mapping[str, Sequence[tuple[float, float]]], marker: str = "") -> None:
+def draw_lines(axes: Axes, lines: Mapping[str, Sequence[tuple[float, float]]], marker: str = "") -> None:
     drawn = {name: points for name, points in lines.items() if points}
     handles = [axes.plot(*zip(*xy, strict=True), marker=marker, **style(i))[0] for i, xy in enumerate(drawn.values())]
     legend(axes, handles, list(drawn))
-
-
-def draw_shrinkage(axes: Axes, shares: Mapping[str, Sequence[float]], time: float) -> None:
-    _draw_lines(axes, {name: [(time * i / (len(ys) - 1), y) for i, y in enumerate(ys)] for name, ys in shares.items()})
-    axes.set(xlabel="time", ylabel="median length, relative to the start", ylim=(0, None))
 
 
 def draw_training(panels: Sequence[Axes], metrics: Sequence[Mapping[str, Any]]) -> None:
@@ -114,10 +89,10 @@ def draw_training(panels: Sequence[Axes], metrics: Sequence[Mapping[str, Any]]) 
         lines = (line for line in metrics if key in line and phase in (None, line["phase"]))
         return [(starts[line["phase"]] + line["step"], line[key]) for line in lines]
 
-    _draw_lines(panels[0], {phase: series("loss", phase) for phase in ends})
+    draw_lines(panels[0], {phase: series("loss", phase) for phase in ends})
     panels[0].set(
         xlabel="step", ylabel="loss", yscale="log" if any(loss > 0 for _, loss in series("loss")) else "linear"
     )
-    _draw_lines(panels[1], {"clean": series("clean_accuracy"), "robust": series("robust_accuracy")}, marker="o")
+    draw_lines(panels[1], {"clean": series("clean_accuracy"), "robust": series("robust_accuracy")}, marker="o")
     panels[1].set(xlabel="step", ylabel="validation accuracy", xlim=(0, None), ylim=(0, 1))
     panels[1].yaxis.set_major_formatter(PercentFormatter(1))

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from seawall.defences.code_design import design_code
-from seawall.defences.code_search import search_code
-from seawall.defences.codes import read_code
-from seawall.defences.ecoc import ECOC
-from seawall.defences.sodef import SODEF
-from seawall.defences.voting import SoftVoting
+from seawall.defences.baselines.voting import SoftVoting
+from seawall.defences.ecoc.code_design import design_code
+from seawall.defences.ecoc.code_search import search_code
+from seawall.defences.ecoc.codes import read_code
+from seawall.defences.ecoc.model import ECOC
+from seawall.defences.sodef.model import SODEF
 from seawall.models.foreign import is_library, library_model
 from seawall.models.surgery import take_apart
 from seawall.nets.catalogue import initialise, make_network

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from seawall.data.images import ImageSet
-from seawall.defences import stability
-from seawall.defences.sodef import SODEF, ODEHead
+from seawall.defences.sodef import stability
+from seawall.defences.sodef.model import SODEF, ODEHead
 from seawall.runtime.devices import evaluating
 from seawall.runtime.errors import InputError, look_up, require_positive
 from seawall.training.objectives import Batch

@@ -13,7 +13,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from seawall.attacks import losses
 from seawall.attacks.engine import Attack, Engine, Keep, Loss, Rows
 from seawall.attacks.steps import Fixed
-from seawall.defences.ecoc import ECOC, Member, hinge_loss
+from seawall.defences.ecoc.model import ECOC, Member, hinge_loss
 from seawall.models.surfaces import Classifier, own_surface
 from seawall.nets.frozen import frozen
 from seawall.nets.grouped import Ensemble

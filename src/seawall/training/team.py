@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from seawall.defences.ecoc import Member
-from seawall.defences.flow import solving
+from seawall.defences.ecoc.model import Member
+from seawall.defences.sodef.flow import solving
 from seawall.nets import grouped
 from seawall.runtime.devices import Mapper, low_precision, within_memory
 from seawall.runtime.errors import InputError, TrainingError

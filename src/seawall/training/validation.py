@@ -10,7 +10,7 @@ from seawall.attacks import losses
 from seawall.attacks.engine import Attack, Engine, Rows
 from seawall.attacks.steps import Cosine
 from seawall.data.images import ImageSet
-from seawall.defences.ecoc import ECOC
+from seawall.defences.ecoc.model import ECOC
 from seawall.models.surfaces import OffersSurfaces, own_surface
 from seawall.nets.frozen import frozen
 from seawall.runtime.devices import evaluating, in_batches_of

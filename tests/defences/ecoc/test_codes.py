@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import seawall
-from seawall.defences.code_search import PAPER_THRESHOLDS, search_code
-from seawall.defences.codes import Distances, distances, format_code, read_code
-from seawall.defences.ecoc import ECOC
+from seawall.defences.ecoc.code_search import PAPER_THRESHOLDS, search_code
+from seawall.defences.ecoc.codes import Distances, distances, format_code, read_code
+from seawall.defences.ecoc.model import ECOC
 
 
 def by_hand(code):

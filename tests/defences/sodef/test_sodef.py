@@ -7,10 +7,10 @@ from oracle import Case, assert_valid
 from torch import nn
 
 import seawall
-from seawall.defences import stability
-from seawall.defences.fields import FIELDS, Sine, StableLinear
-from seawall.defences.flow import SOLVERS, Flow
-from seawall.defences.sodef import ODEHead, max_distance
+from seawall.defences.sodef import stability
+from seawall.defences.sodef.fields import FIELDS, Sine, StableLinear
+from seawall.defences.sodef.flow import SOLVERS, Flow
+from seawall.defences.sodef.model import ODEHead, max_distance
 from seawall.runtime.seeds import seeded, stream
 
 

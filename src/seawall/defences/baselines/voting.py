@@ -18,20 +18,16 @@ class SoftVoting(Ensemble):
     def __init__(self, networks: Sequence[nn.Module], alike: bool = False) -> None:
         super().__init__(networks, alike)
 
-    def logits(self, pixels: Tensor) -> Tensor:
-        """(members, batch, classes)."""
-        return self.each_output(pixels)
-
     def forward(self, pixels: Tensor) -> Tensor:
-        return _vote(self.logits(pixels))
+        return _vote(self.each_output(pixels))
 
     def surfaces(self) -> Mapping[str, Surface]:
         def summed(pixels: Tensor, labels: Tensor) -> Scores:
-            logits = self.logits(pixels)
+            logits = self.each_output(pixels)
             return Scores(logits.sum(0), _vote(logits.detach()))
 
         def softened(pixels: Tensor, labels: Tensor) -> Scores:
-            logits = self.logits(pixels)
+            logits = self.each_output(pixels)
             return Scores((logits / 2).log_softmax(2).logsumexp(0), _vote(logits.detach()))
 
         return {LINEAR: summed, "softened vote": softened}

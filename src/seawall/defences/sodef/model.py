@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seawall.defences import stability
-from seawall.defences.fields import FIELDS
-from seawall.defences.flow import Flow
+from seawall.defences.sodef import stability
+from seawall.defences.sodef.fields import FIELDS
+from seawall.defences.sodef.flow import Flow
 from seawall.models.surfaces import Scores, Surface
 from seawall.runtime.errors import InputError, look_up
 

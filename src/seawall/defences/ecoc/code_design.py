@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seawall.defences.codes import check_size, distances, distinct_columns, plotkin_bound
+from seawall.defences.ecoc.codes import check_size, distances, distinct_columns, plotkin_bound
 
 Matrix = NDArray[np.float32]
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seawall.defences import diversity
-from seawall.defences.codes import check_code
+from seawall.defences.ecoc import diversity
+from seawall.defences.ecoc.codes import check_code
 from seawall.models.surfaces import LINEAR, Scores, Surface
 from seawall.nets.grouped import Ensemble
 from seawall.runtime.errors import InputError

@@ -5,7 +5,7 @@ import time
 import torch
 from torch import Tensor
 
-from seawall.defences.codes import Distances, check_size, distances, distinct_columns, plotkin_bound
+from seawall.defences.ecoc.codes import Distances, check_size, distances, distinct_columns, plotkin_bound
 from seawall.runtime.errors import InputError, require_positive
 from seawall.runtime.seeds import stream
 

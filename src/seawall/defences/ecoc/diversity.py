@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seawall.defences.codes import distances
+from seawall.defences.ecoc.codes import distances
 from seawall.runtime.rows import unit
 
 BATCH_SIZE = 50

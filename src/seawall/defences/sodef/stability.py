@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seawall.defences.fields import Sine
-from seawall.defences.flow import Flow
+from seawall.defences.sodef.fields import Sine
+from seawall.defences.sodef.flow import Flow
 from seawall.runtime.rows import lengths, unit
 
 # Past this, `exp` carries on along its tangent. Equation (7) overflows float32 at initialisation without it.

@@ -1,0 +1,1 @@
+"""Models with no defence: one network, or several that vote."""
