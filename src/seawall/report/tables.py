@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seawall.runtime import storage
+from seawall.runtime.text import printable_line
 
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
 LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"} | {c: f"\\{c}" for c in "&%$#_{}"}
@@ -19,12 +20,23 @@ def _for_spreadsheet(cell: str) -> str:
     return f"'{cell}" if is_formula else cell
 
 
+def _csv_line(row: Sequence[str]) -> str:
+    file = io.StringIO()
+    # The writer quotes only the line breaks that are in its own line ending, which by default has both kinds.
+    csv.writer(file).writerow(map(_for_spreadsheet, row))
+    return file.getvalue().removesuffix("\r\n") + "\n"
+
+
+def _one_line(cell: str) -> str:
+    return printable_line(" ".join(cell.split()))
+
+
 def _for_markdown(cell: str) -> str:
-    return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", " ".join(cell.split())).replace("&", "&amp;").replace("<", "&lt;")
+    return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", _one_line(cell)).replace("&", "&amp;").replace("<", "&lt;")
 
 
 def _for_latex(cell: str) -> str:
-    return "".join(LATEX.get(character, character) for character in " ".join(cell.split()))
+    return "".join(LATEX.get(character, character) for character in _one_line(cell))
 
 
 @dataclass(frozen=True)
@@ -34,21 +46,29 @@ class Table:
     caption: str = ""
 
     def csv(self) -> str:
-        file = io.StringIO()
-        csv.writer(file, lineterminator="\n").writerows(map(_for_spreadsheet, row) for row in (self.header, *self.rows))
-        return file.getvalue()
+        return "".join(map(_csv_line, (self.header, *self.rows)))
 
     def markdown(self) -> str:
         lines = [f"| {' | '.join(map(_for_markdown, row))} |" for row in (self.header, *self.rows)]
         lines.insert(1, "|---" * len(self.header) + "|")
-        return "\n".join([_for_markdown(self.caption), ""] * bool(self.caption) + lines) + "\n"
+        if self.caption:
+            lines = [_for_markdown(self.caption), "", *lines]
+        return "\n".join(lines) + "\n"
 
     def latex(self) -> str:
         header, *rows = (" & ".join(map(_for_latex, row)) + r" \\" for row in (self.header, *self.rows))
         lines = [
-            *(r"\begin{table}", r"\centering", rf"\caption{{{_for_latex(self.caption)}}}"),
-            *(rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}", r"\hline", header, r"\hline", *rows),
-            *(r"\hline", r"\end{tabular}", r"\end{table}"),
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{_for_latex(self.caption)}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}",
+            r"\hline",
+            header,
+            r"\hline",
+            *rows,
+            r"\hline",
+            r"\end{tabular}",
+            r"\end{table}",
         ]
         return "\n".join(lines) + "\n"
 

@@ -9,6 +9,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from seawall.runtime.text import printable, printable_line
+
 # Takes the share of the work that is done, and a few words on where it stands.
 Update = Callable[[float, str], None]
 
@@ -22,7 +24,7 @@ def speaks() -> bool:
 
 def tell(message: str) -> None:
     if speaks():
-        Console(stderr=True).print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        Console(stderr=True).print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 @contextmanager
@@ -32,8 +34,10 @@ def progress_bar(title: str, visible: bool = True, already: float = 0.0) -> Iter
     if visible and speaks() and console.is_terminal:
         columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         with Progress(TextColumn("{task.description}", markup=False), *columns, console=console, transient=True) as bar:
-            task = bar.add_task(title, total=1)
-            yield lambda done, status: bar.update(task, completed=done, description=f"{title}: {status}")
+            task = bar.add_task(printable_line(title), total=1)
+            yield lambda done, status: bar.update(
+                task, completed=done, description=printable_line(f"{title}: {status}")
+            )
         return
 
     started = logged = time.monotonic()
