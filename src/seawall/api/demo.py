@@ -6,10 +6,10 @@ from typing import Any
 from seawall.api.audit import audit
 from seawall.api.train import train
 from seawall.defences.catalogue import find_section
-from seawall.report.comparison import write_comparison
+from seawall.report import comparison
 from seawall.report.tables import Table
-from seawall.runtime import storage
 from seawall.runtime.devices import Device, choose_device
+from seawall.runtime.outputs import output_folder
 from seawall.runtime.progress import tell
 
 EPS, AUDITED_IMAGES = 0.06, 200
@@ -29,12 +29,14 @@ MODELS: list[tuple[str, str, dict[str, Any]]] = [
 def demo(out: Path, device: Device = None, fraction: float = 1.0) -> list[Table]:
     """`fraction` shortens every training run and every audit."""
     chosen = choose_device(device)
-    if not any((out / name).is_dir() for name in ("runs", "audits")):
-        storage.require_vacant(out)
-    results = {}
-    for number, (name, recipe, settings) in enumerate(MODELS, start=1):
-        tell(f"[{number}/{len(MODELS)}] {name}")
-        settings = settings | {"epochs": settings["epochs"] * fraction, "checks": 1}
-        model = train(recipe, "sample", out / "runs" / recipe, settings=settings, device=chosen).to(chosen)
-        results[name] = audit(model, "sample", EPS, out=out / "audits" / recipe, n=round(AUDITED_IMAGES * fraction))
-    return write_comparison(results, out, "seawall demo", find_section, NOTE)
+    with output_folder(out, "demo", files=comparison.FILES) as folder:
+        results = {}
+        for number, (name, recipe, settings) in enumerate(MODELS, start=1):
+            tell(f"[{number}/{len(MODELS)}] {name}")
+            settings = settings | {"epochs": settings["epochs"] * fraction, "checks": 1}
+            model = train(recipe, "sample", out / "runs" / recipe, settings=settings, device=chosen).to(chosen)
+            images = round(AUDITED_IMAGES * fraction)
+            results[name] = audit(model, "sample", EPS, out=out / "audits" / recipe, n=images)
+        for name, content in comparison.comparison_files(results, "seawall demo", find_section, NOTE).items():
+            folder.write(name, content)
+    return list(comparison.comparison_tables(results).values())

@@ -22,6 +22,7 @@ from seawall.models.surfaces import Classifier
 from seawall.models.surgery import Plain
 from seawall.runtime import storage
 from seawall.runtime.errors import InputError, TrainingError, import_extra, look_up
+from seawall.runtime.outputs import new_file
 from seawall.runtime.seeds import stream
 
 CHECKED_BATCHES = 1, 13
@@ -33,9 +34,16 @@ Writer = Callable[[torch.export.ExportedProgram, str], tuple[bytes, Classifier]]
 
 def export(model: nn.Module, out: storage.PathLike, *, output: Key = None) -> float:
     """Write the file, once it gives the model's scores. Returns the largest difference that the check saw."""
-    path, known = Path(out).expanduser(), about(model)
-    write = look_up("export format", path.suffix.lower(), WRITERS)
-    storage.require_new(path)
+    writer = look_up("export format", Path(out).suffix.lower(), WRITERS)
+    with new_file(out) as write:
+        content, difference = _convert(model, writer, output)
+        write(content)
+    return difference
+
+
+def _convert(model: nn.Module, write: Writer, output: Key) -> tuple[bytes, float]:
+    """The file's content, and how far its scores are from the model's."""
+    known = about(model)
     if known.shape is None:
         raise InputError("The model does not say what size its images are. Give a size when you open it.")
     plain = Plain(copy.deepcopy(model), output).cpu()
@@ -52,8 +60,7 @@ def export(model: nn.Module, out: storage.PathLike, *, output: Key = None) -> fl
     difference = max(float((exported(x) - scores).abs().max()) for x, scores in zip(batches, expected, strict=True))
     if not difference <= tolerance * max(float(scores.abs().max()) for scores in expected):
         raise TrainingError(f"The exported scores differ from the model's by {difference:.3g}. Nothing was written.")
-    storage.write_atomically(path, content)
-    return difference
+    return content, difference
 
 
 def _trace(model: nn.Module, example: Tensor) -> torch.export.ExportedProgram:

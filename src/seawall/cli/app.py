@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from seawall.cli import auditing, results, training
+from seawall.cli.printing import show
 from seawall.runtime.errors import InputError, TrainingError
 from seawall.runtime.version import __version__
 
@@ -20,15 +21,23 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for command in (
-    *(training.demo, training.train, auditing.audit, results.predict, results.compare, results.verify, results.export),
-    *(training.reproduce, training.codes, training.recipes),
+    training.demo,
+    training.train,
+    auditing.audit,
+    results.predict,
+    results.compare,
+    results.verify,
+    results.export,
+    training.reproduce,
+    training.codes,
+    training.recipes,
 ):
     app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"seawall {__version__}")
+        show(f"seawall {__version__}")
         raise typer.Exit
 
 
@@ -43,5 +52,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="seawall")
     except (InputError, TrainingError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        show(f"Error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT if isinstance(error, InputError) else FAILED)

@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from seawall.cli import options
 from seawall.cli.options import Opening
-from seawall.cli.printing import print_table
+from seawall.cli.printing import print_table, show
 from seawall.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def audit(
     if save_images:
         _save_images(result, out / "images")
     if as_json:
-        print(json.dumps(result.summary(), indent=1))
+        show(json.dumps(result.summary(), indent=1))
     else:
         _print_result(result, out)
     if fail_under is not None and (result.robust_accuracy < fail_under or not result.reliable):
@@ -114,7 +114,7 @@ def _print_result(result: "AuditResult", out: Path) -> None:
             )
         )
     print_table((f"{result.images:,} images", "accuracy", "95% interval"), rows)
-    print(f"\nThe figure is {wording.standing(result)}. The audit took {wording.duration(result.seconds)}.")
+    show(f"\nThe figure is {wording.standing(result)}. The audit took {wording.duration(result.seconds)}.")
     for finding in result.findings:
-        print(f"- {finding}")
-    print(f"Report: {(out / 'report.html').resolve()}")
+        show(f"- {finding}")
+    show(f"Report: {(out / 'report.html').resolve()}")

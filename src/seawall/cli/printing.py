@@ -1,23 +1,41 @@
-"""Tables and results in a terminal."""
+"""Everything that a command prints passes through here, so that a user's text stays text."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
+
+from seawall.runtime.text import printable, printable_line
+
+
+def show(text: str = "", file: TextIO | None = None) -> None:
+    print(printable(text), file=file)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], caption: str = "") -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows) if any(header) else rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    lines = [list(map(printable_line, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines if any(header) else lines[1:]:
+        show("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
     if caption:
-        print(f"{caption}\n")
+        show(f"{caption}\n")
 
 
-def deliver(text: str, path: Path | None) -> None:
-    """To a file, or else to standard output."""
-    from seawall.runtime.storage import write_atomically
+@contextmanager
+def file_or_stdout(path: Path | None) -> Iterator[Callable[[str], None]]:
+    """Yields the function that writes a command's data. A file is checked and locked before the work."""
+    from seawall.runtime.outputs import new_file
 
     if path:
-        write_atomically(path, text)
+        with new_file(path) as write:
+            yield write
     else:
-        sys.stdout.write(text)
+        yield _write_stdout
+
+
+def _write_stdout(text: str) -> None:
+    """A program at the end of a pipe needs the names as they are."""
+    from seawall.runtime.storage import as_bytes
+
+    sys.stdout.write(printable(text) if sys.stdout.isatty() else as_bytes(text).decode())

@@ -1,6 +1,7 @@
 """Commands that use finished models and audits."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from seawall.cli import options
 from seawall.cli.options import Opening
-from seawall.cli.printing import deliver, print_table
+from seawall.cli.printing import file_or_stdout, print_table, show
 from seawall.runtime.errors import InputError
 
 NOT_CONFIRMED = 3
@@ -30,16 +31,15 @@ def predict(
     """Classify image files."""
     from seawall.api.predict import predict
     from seawall.report.tables import Table
-    from seawall.runtime.storage import require_new
 
-    require_new(out)
     header = "file", "label", "class", "confidence"
-    found = predict(Opening(model, weights, mean, std, size, backbone).open(device), images, output)
-    rows = [(row.file, row.label, row.name, row.confidence) for row in found]
-    if as_json or (out and out.suffix.lower() == ".json"):
-        deliver(json.dumps([dict(zip(header, row, strict=True)) for row in rows], indent=1) + "\n", out)
-    else:
-        deliver(Table(header, [list(map(str, row)) for row in rows]).csv(), out)
+    with file_or_stdout(out) as write:
+        found = predict(Opening(model, weights, mean, std, size, backbone).open(device), images, output)
+        rows = [(row.file, row.label, row.name, row.confidence) for row in found]
+        if as_json or (out and out.suffix.lower() == ".json"):
+            write(json.dumps([dict(zip(header, row, strict=True)) for row in rows], indent=1) + "\n")
+        else:
+            write(Table(header, [list(map(str, row)) for row in rows]).csv())
 
 
 def compare(
@@ -53,21 +53,19 @@ def compare(
     from seawall.auditing.result import load_audit
     from seawall.defences.catalogue import find_section
     from seawall.report.comparison import comparison_tables, write_comparison
-    from seawall.runtime.storage import require_vacant
 
     if not names:
-        names = [folder.resolve().name for folder in audits]
+        names = [Path(os.path.realpath(folder)).name for folder in audits]
         names = names if len(set(names)) == len(names) else list(map(str, audits))
     if len(audits) < 2 or not len(names) == len(set(names)) == len(audits):
         raise InputError("Give two or more different audits and, if you name them, a different --name for each.")
     results = dict(zip(names, map(load_audit, audits), strict=True))
     if out:
-        require_vacant(out)
         write_comparison(results, out, "Comparison", find_section)
     for table in comparison_tables(results).values():
         print_table(table.header, table.rows, table.caption)
     if out:
-        print(f"Report: {(out / 'report.html').resolve()}")
+        show(f"Report: {(out / 'report.html').resolve()}")
 
 
 def verify(
@@ -101,9 +99,9 @@ def verify(
     ]
     print_table(("", "the audit", "this check"), rows)
     if found.problems:
-        print("\nNot confirmed.", *found.problems, sep="\n- ")
+        show("\n- ".join(["\nNot confirmed.", *found.problems]))
         raise Exit(NOT_CONFIRMED)
-    print(f"\nConfirmed: all {found.counterexamples:,} counterexamples are within the threat, and are misclassified.")
+    show(f"\nConfirmed: all {found.counterexamples:,} counterexamples are within the threat, and are misclassified.")
 
 
 def export(
@@ -120,4 +118,4 @@ def export(
     from seawall.api.export import export
 
     difference = export(Opening(model, weights, mean, std, size, backbone).open("cpu"), out, output=output)
-    print(f"Wrote {out}. Its scores are within {difference:.2g} of the model's.")
+    show(f"Wrote {out}. Its scores are within {difference:.2g} of the model's.")

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from seawall.cli import options
 from seawall.cli.options import Opening
-from seawall.cli.printing import deliver, print_table
+from seawall.cli.printing import file_or_stdout, print_table, show
 from seawall.runtime.errors import InputError, look_up
 
 LONGEST_PRINTED = 30
@@ -24,9 +24,9 @@ def demo(
     from seawall.api.demo import demo
 
     overview = demo(out, device)[0]
-    print()
+    show()
     print_table(overview.header[:5], [row[:5] for row in overview.rows], overview.caption)
-    print(f"Report: {(out / 'report.html').resolve()}")
+    show(f"Report: {(out / 'report.html').resolve()}")
 
 
 def train(
@@ -68,7 +68,7 @@ def train(
         return
     run = read_run(out)
     accuracy = run.kept.clean_accuracy if run.kept else 0
-    print(f"Trained {recipe} in {run.seconds:.0f} s, to {accuracy:.1%} on the validation images. The run is in {out}")
+    show(f"Trained {recipe} in {run.seconds:.0f} s, to {accuracy:.1%} on the validation images. The run is in {out}")
 
 
 def _train(backbone: Opening | None, *arguments: Any, **named: Any) -> None:
@@ -93,12 +93,12 @@ def reproduce(
         return
     lab = open_lab(experiment, out, scale, data, device)
     if estimate_only:
-        print(estimate(experiment, lab))
+        show(estimate(experiment, lab))
         return
     for table in reproduce(experiment, lab):
         if len(table.rows) <= LONGEST_PRINTED:
             print_table(table.header, table.rows, table.caption)
-    print(f"Tables and plots: {out.resolve()}")
+    show(f"Tables and plots: {out.resolve()}")
 
 
 def recipes(
@@ -113,7 +113,7 @@ def recipes(
         print_table(("", ""), [(key, describe(key)) for key in RECIPES])
         return
     recipe = look_up("recipe", name, RECIPES)(look_up("data set", data, NAMED_TASKS).published(paper))
-    print(f"{describe(name)}\n")
+    show(f"{describe(name)}\n")
     print_table(("", ""), list(recipe.typed_settings().items()))
 
 
@@ -131,20 +131,19 @@ def codes(
     from seawall.defences.ecoc.code_design import design_code
     from seawall.defences.ecoc.code_search import search_code
     from seawall.defences.ecoc.codes import Distances, distances, format_code, read_code
-    from seawall.runtime.storage import require_new
 
-    require_new(out)
     if (wanted := options.numbers("thresholds", thresholds)) and (len(wanted) != 3 or any(n % 1 for n in wanted)):
         raise InputError(f"--thresholds takes three whole numbers, such as 8,3,3, not {thresholds!r}.")
-    if check:
-        code = read_code(check)
-    elif paper or wanted:
-        code = search_code(classes, bits, Distances(*map(int, wanted)) if wanted else None, seed, seconds)
-    else:
-        code = design_code(classes, bits, seed)
-    deliver(format_code(code), out)
+    with file_or_stdout(out) as write:
+        if check:
+            code = read_code(check)
+        elif paper or wanted:
+            code = search_code(classes, bits, Distances(*map(int, wanted)) if wanted else None, seed, seconds)
+        else:
+            code = design_code(classes, bits, seed)
+        write(format_code(code))
     reached = distances(code)
-    print(
+    show(
         f"{len(code)} classes and {code.shape[1]} bits. Distances: rows {reached.rows}, columns {reached.columns}, "
         f"complements {reached.complements}. Wrong bits corrected: {reached.correctable}.",
         file=sys.stdout if out else sys.stderr,

@@ -13,8 +13,10 @@ from seawall.report import wording
 from seawall.report.pages import comparison_page
 from seawall.report.sections import FindSection
 from seawall.report.tables import Table
-from seawall.runtime import storage
 from seawall.runtime.errors import InputError
+from seawall.runtime.outputs import output_folder
+
+FILES = ("report.html", *(f"{stem}.{suffix}" for stem in ("models", "differences") for suffix in ("md", "tex", "csv")))
 
 
 def require_comparable(results: Mapping[str, AuditResult]) -> None:
@@ -80,13 +82,18 @@ def comparison_tables(results: Mapping[str, AuditResult]) -> dict[str, Table]:
     return {"models": overview(results), "differences": differences(results)}
 
 
-def write_comparison(
-    results: Mapping[str, AuditResult], folder: Path, title: str, find_section: FindSection, note: str = ""
-) -> list[Table]:
+def comparison_files(
+    results: Mapping[str, AuditResult], title: str, find_section: FindSection, note: str = ""
+) -> dict[str, str]:
+    """The name and the content of each file. `FILES` must cover the names."""
     tables = comparison_tables(results)
-    for name, table in tables.items():
-        table.write(folder, name)
-    storage.write_atomically(
-        folder / "report.html", comparison_page(title, results, list(tables.values()), find_section, note)
-    )
-    return list(tables.values())
+    files = {name: text for stem, table in tables.items() for name, text in table.files(stem).items()}
+    return files | {"report.html": comparison_page(title, results, list(tables.values()), find_section, note)}
+
+
+def write_comparison(results: Mapping[str, AuditResult], out: Path, title: str, find_section: FindSection) -> None:
+    """A comparison that was interrupted can be written again. A finished one is never replaced."""
+    with output_folder(out, "comparison", files=FILES) as folder:
+        for name, content in comparison_files(results, title, find_section).items():
+            folder.write(name, content)
+        folder.finish()
