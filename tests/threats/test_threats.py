@@ -57,3 +57,24 @@ def test_a_threat_excludes_nan_and_whatever_is_past_its_bound(norm):
 @pytest.mark.parametrize(("text", "value"), [("8/255", 8 / 255), (" 0.5 / 255", 0.5 / 255), ("1e-2", 0.01)])
 def test_eps_may_be_written_as_a_fraction(text, value):
     assert make_threat("linf", text).eps == value
+
+
+@given(situations())
+def test_the_minimum_of_a_linear_function_is_a_bound_that_a_point_nearly_reaches(situation):
+    threat, origin, point, _ = situation
+    origin, slopes = origin.double(), (point - origin).double()
+    least, minimiser = threat.minimise(origin, slopes)
+    scale = slopes.flatten(1).norm(dim=1)
+    # A projection from far down the slope is a minimiser that is found in another way.
+    far = threat.project(origin, origin - 1e6 * slopes / scale.view(-1, 1, 1, 1).clamp_min(1e-30))
+    for allowed in far, threat.project(origin, minimiser):
+        gap = (slopes * allowed).flatten(1).sum(1) - least
+        assert (gap >= -1e-12 * scale).all()
+        assert (gap <= (0.02 * threat.eps + 1e-4) * scale).all()
+
+
+def test_the_l2_minimum_spends_on_other_pixels_what_the_box_denies_to_one():
+    origin, slopes = torch.tensor([[0.0, 0.5]]), torch.tensor([[10.0, 1.0]])
+    least, minimiser = make_threat("l2", 0.3).minimise(origin, slopes)
+    torch.testing.assert_close(least, torch.tensor([0.2]))
+    torch.testing.assert_close(minimiser, torch.tensor([[0.0, 0.2]]))

@@ -9,6 +9,8 @@ from seawall.threats.threat import LEVELS, TOLERANCE, Threat
 
 # Of the L2 projection. A CPU stops once it has converged; a GPU takes them all, since asking would make the host wait.
 NEWTON_STEPS = 12
+# Of `minimise`, whose value is a bound after any number of them.
+MINIMISING_STEPS = 3
 
 
 class L2(Threat):
@@ -55,3 +57,22 @@ class L2(Threat):
 
     def whole_box(self, pixels: int) -> Threat:
         return L2(pixels**0.5)
+
+    def minimise(self, origin: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        # Each pixel moves against its slope by min(t * |slope|, room). Newton's method finds t, as in `project`.
+        reach, tiny = self.eps + TOLERANCE, torch.finfo(slopes.dtype).tiny ** 0.5
+        sign, size = slopes.detach().sign(), slopes.abs().flatten(1)
+        room = (sign * (origin - 0.5)).add_(0.5).flatten(1)
+        wanted, room_squared = size.detach().square(), room.square()
+        t_squared = reach**2 / wanted.sum(1, keepdim=True).clamp_min(tiny)
+        for _ in range(MINIMISING_STEPS):
+            asked = wanted * t_squared
+            spare = reach**2 - torch.minimum(asked, room_squared).sum(1, keepdim=True)
+            growth = (room_squared - asked).sign_().clamp_(min=0).mul_(wanted).sum(1, keepdim=True)
+            t_squared = (t_squared + spare.clamp_(min=0) / growth.clamp_min(tiny)).clamp_(max=1 / tiny)
+        t = t_squared.sqrt()
+        # However a slope is shared between them, the ball bounds one share and the box the other.
+        on_ball = torch.minimum(size, room / t)
+        fall = reach * lengths(on_ball) + ((size - on_ball) * room).sum(1)
+        point = origin - sign * (on_ball.detach() * t).reshape(slopes.shape)
+        return (slopes * origin).flatten(1).sum(1) - fall, point

@@ -29,3 +29,9 @@ class Linf(Threat):
 
     def whole_box(self, pixels: int) -> Threat:
         return Linf(1.0)
+
+    def minimise(self, origin: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        reach = self.eps + TOLERANCE
+        lowest, highest = (origin - reach).clamp(min=0), (origin + reach).clamp(max=1)
+        point = slopes.detach().sign().mul_((lowest - highest) / 2).add_((lowest + highest) / 2)
+        return (slopes * point).flatten(1).sum(1), point

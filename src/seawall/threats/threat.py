@@ -44,6 +44,13 @@ class Threat(ABC):
     def whole_box(self, pixels: int) -> "Threat":
         """The threat that reaches every image of this many pixels."""
 
+    @abstractmethod
+    def minimise(self, origin: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        """For each row, the least of `(slopes * point).sum()` over all that `contains` accepts, and a point near it.
+
+        Proofs rest on the value, so it may be too low but never too high. `origin` may be one row for all slopes.
+        """
+
     def contains(self, origin: Tensor, point: Tensor) -> Tensor:
         """One bool per row. NaN is outside every threat."""
         is_image = ((point >= 0) & (point <= 1)).flatten(1).all(1)
