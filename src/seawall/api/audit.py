@@ -97,7 +97,7 @@ def audit(
                 tell(f"{folder} already holds this audit.")
             return load_audit(folder)
         auditor = Auditor(adapter, companions, images, config)
-        if (seen := about(model).seen) is not None and (known := int((~images.unseen(seen)).sum())) > len(images) / 20:
+        if (seen := about(model).seen) is not None and (known := int(seen.among(images).sum())) > len(images) / 20:
             words = f"{known} of the {len(images)} images were used in training, so new images may fare worse."
             auditor.account.record.find("seen", words)
         with progress_bar("Auditing", progress) as update:

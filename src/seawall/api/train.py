@@ -14,7 +14,8 @@ from seawall.api.load import load
 from seawall.data.decoding import Shape
 from seawall.data.images import ImageSet
 from seawall.data.named import NAMED
-from seawall.data.sources import Data, fingerprints, load_training
+from seawall.data.seen import SeenImages
+from seawall.data.sources import Data, load_training
 from seawall.models.about import about
 from seawall.runtime import storage
 from seawall.runtime.devices import Device, choose_device
@@ -112,9 +113,8 @@ def carry_out(
     tensorboard: Path | None = None,
     ranks: Ranks = ALONE,
 ) -> nn.Module:
-    start, seen = given.model if given else None, fingerprints(splits)
-    if (inherited := about(start).seen) is not None:
-        seen = torch.cat([seen, inherited[~torch.isin(inherited, seen)]])
+    start = given.model if given else None
+    seen = SeenImages.of(splits).including(about(start).seen)
     if out and ranks.decide(lambda: holds(out, plan, seen)):
         if progress:
             tell(f"{out} already holds this run.")

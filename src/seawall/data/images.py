@@ -1,7 +1,6 @@
 """Labelled images, and the checks that any pixels and labels go through."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -60,12 +59,19 @@ class ImageSet:
 
     def split(self, share: float) -> tuple["ImageSet", "ImageSet"]:
         """The rest, and `share` of each class. No run's seed changes this, so held-out images stay held out."""
-        order = torch.randperm(len(self), generator=stream(len(self)))
-        held = torch.zeros(len(self), dtype=torch.bool)
-        for label in self.labels.unique():
-            rows = order[self.labels[order] == label]
-            held[rows[: min(max(1, round(share * len(rows))), len(rows) - 1)]] = True
+        held = self.held_rows(share)
         return self.subset(~held), self.subset(held)
+
+    def held_rows(self, share: float) -> Tensor:
+        """Whether `split` holds each image out: at least one of each class, but never all."""
+        shuffled = torch.randperm(len(self), generator=stream(len(self)))
+        labels, order = self.labels[shuffled].sort(stable=True)
+        _, classes, counts = labels.unique_consecutive(return_inverse=True, return_counts=True)
+        quotas = (share * counts.double()).round().clamp_min(1).minimum(counts - 1)
+        place_in_class = torch.arange(len(self)) - (counts.cumsum(0) - counts)[classes]
+        held = torch.zeros(len(self), dtype=torch.bool)
+        held[shuffled[order]] = place_in_class < quotas[classes]
+        return held
 
     def digest(self) -> str:
         return digest([*self.pixels.split(256), self.labels])
@@ -74,14 +80,6 @@ class ImageSet:
         """A 64-bit hash of each image."""
         hashes = (hashlib.sha256(image.data).digest()[:8] for image in self.pixels.contiguous().numpy())
         return torch.from_numpy(np.frombuffer(b"".join(hashes), "<i8").astype(np.int64))
-
-    def unseen(self, seen: Tensor) -> Tensor:
-        """Whether each image is missing from these fingerprints. Each fingerprint accounts for one copy."""
-        left, flags = Counter(seen.tolist()), []
-        for fingerprint in self.fingerprints().tolist():
-            flags.append(left[fingerprint] < 1)
-            left[fingerprint] -= 1
-        return torch.tensor(flags)
 
 
 def as_floats(pixels: Tensor) -> Tensor:

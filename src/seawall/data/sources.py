@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from seawall.data import arrays, folders, parquet
 from seawall.data.decoding import Shape
 from seawall.data.images import ImageSet, check_labels, from_arrays, from_chunks
 from seawall.data.named import NAMED
+from seawall.data.seen import SeenImages
 from seawall.runtime.errors import InputError, unknown
 from seawall.runtime.seeds import seeded
 
@@ -43,7 +43,7 @@ def load_training(data: Data, shape: Shape | None = None) -> tuple[ImageSet, Ima
     return training, with_classes(_stored_splits(data, training.shape)["validation"](), training.names)
 
 
-def load_test(data: Data, shape: Shape | None = None, seen: Tensor | None = None) -> ImageSet:
+def load_test(data: Data, shape: Shape | None = None, seen: SeenImages | None = None) -> ImageSet:
     """The images to audit. Of a stored set without splits, those that a run has `seen` are left out."""
     if not _is_stored(data):
         return _from_objects(data)
@@ -52,15 +52,14 @@ def load_test(data: Data, shape: Shape | None = None, seen: Tensor | None = None
         return held_out()
     if "all" in splits:
         images = splits["all"]()
-        if seen is None or (unseen := images.unseen(seen)).all():
+        if seen is None:
+            return images
+        unseen = seen.held_out(images, int((~images.held_rows(TEST_SHARE)).sum()), str(data))
+        if unseen.all():
             return images
         if unseen.any():
             return images.subset(unseen)
     raise InputError(f"{data} has training images alone. Audit on images that the model has not seen.")
-
-
-def fingerprints(splits: Iterable[ImageSet]) -> Tensor:
-    return torch.cat([images.fingerprints() for images in splits])
 
 
 def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, ...] = ()) -> ImageSet:

@@ -18,7 +18,8 @@ from seawall.attacks.engine import Attack, Engine, Rows
 from seawall.auditing.result import AuditResult
 from seawall.data.images import ImageSet
 from seawall.data.named import NAMED
-from seawall.data.sources import fingerprints, load_test, load_training
+from seawall.data.seen import SeenImages
+from seawall.data.sources import load_test, load_training
 from seawall.models.surfaces import own_surface
 from seawall.runtime import storage
 from seawall.runtime.devices import workers
@@ -69,7 +70,7 @@ class Lab:
 
     @cached_property
     def test(self) -> ImageSet:
-        return load_test(self.data, self.splits[0].shape, fingerprints(self.splits))
+        return load_test(self.data, self.splits[0].shape, SeenImages.of(self.splits))
 
     @property
     def colour(self) -> bool:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
+
+from seawall.data.seen import SeenImages
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,7 @@ class About:
     class_names: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()  # a second name for each class, such as its WordNet ID
     opened_with: dict[str, Any] = field(default_factory=dict)  # the weights, mean and std that the user gave
-    seen: Tensor | None = field(default=None, repr=False)  # the fingerprints of a run's training and validation images
+    seen: SeenImages | None = field(default=None, repr=False)  # a run's training and validation images
     plan: Any = None  # a run's
     metrics: list[dict[str, Any]] = field(default_factory=list)  # of a run's training
     warnings: tuple[str, ...] = ()  # what went wrong in a run's training, as sentences

@@ -20,7 +20,6 @@ PathLike = str | os.PathLike[str]
 VERSIONS = {
     "seawall-run": 1,
     "seawall-checkpoint": 1,
-    "seawall-seen": 1,
     "seawall-audit": 1,
     "seawall-audit-begun": 1,
     "seawall-audit-block": 1,

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from seawall.data.images import ImageSet
+from seawall.data.seen import SeenImages
 from seawall.runtime import storage
 from seawall.runtime.errors import InputError, import_extra
 from seawall.runtime.progress import tell
@@ -23,14 +24,14 @@ from seawall.training.validation import best_check, diagnose
 CHECKPOINTS = "checkpoint-{}.safetensors"
 
 
-def holds(folder: Path, plan: Plan, seen: Tensor) -> bool:
+def holds(folder: Path, plan: Plan, seen: SeenImages) -> bool:
     """Whether the folder has this very run. It is refused if it has anything else."""
     if not (folder / runs.RECORD).exists():
         storage.require_vacant(folder)
         return False
     stored = runs.read_run(folder).plan
     # The plan has the training images' hash, and `seen` covers the validation images too.
-    if stored == plan and torch.equal(runs.read_seen(folder), seen):
+    if stored == plan and runs.read_seen(folder) == seen:
         return True
     before, now = (
         {"recipe": p.name, "data": p.data_digest, "seed": p.seed, "backbone": p.backbone, **p.recipe.settings()}
@@ -51,7 +52,7 @@ class Course:
         self.metrics: list[dict[str, Any]] = []
         self.board: Any = None
 
-    def run(self, model: nn.Module, device: torch.device, seen: Tensor, tensorboard: Path | None) -> nn.Module:
+    def run(self, model: nn.Module, device: torch.device, seen: SeenImages, tensorboard: Path | None) -> nn.Module:
         with ExitStack() as stack:
             if tensorboard and self.ranks.first:
                 import_extra("tensorboard")
@@ -63,13 +64,13 @@ class Course:
         self.ranks.decide(lambda: self._publish(model, run))
         return runs.finish(model.cpu(), run, self.out, self.metrics, seen)
 
-    def _begin(self, seen: Tensor) -> None:
+    def _begin(self, seen: SeenImages) -> None:
         """A draft with no checkpoint holds no work, so a run with other settings may take its place."""
         if self.draft and not (any(self.draft.glob(CHECKPOINTS.format("*"))) and holds(self.draft, self.plan, seen)):
             if not (self.draft / runs.RECORD).exists():
                 storage.require_vacant(self.draft)
             runs.write_run(self.draft, Run(self.plan))
-            runs.write_seen(self.draft, seen)
+            seen.write(self.draft / runs.SEEN)
 
     def _publish(self, model: nn.Module, run: Run) -> None:
         if self.out and self.draft:

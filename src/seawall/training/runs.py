@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import cattrs
-from torch import Tensor, nn
+from torch import nn
 
+from seawall.data.seen import SeenImages
 from seawall.models.about import About, label
 from seawall.runtime import storage
 from seawall.runtime.errors import InputError
@@ -41,15 +42,8 @@ def read_run(folder: storage.PathLike) -> Run:
         raise InputError(f"{path} is damaged: {'; '.join(cattrs.transform_error(error))}") from None
 
 
-def write_seen(folder: Path, fingerprints: Tensor) -> None:
-    """The run's split. It still holds when images are added, renamed or removed."""
-    storage.write_tensors(folder / SEEN, {"fingerprints": fingerprints}, storage.encode("seawall-seen", {}))
-
-
-def read_seen(folder: Path) -> Tensor:
-    tensors, note = storage.read_tensors(folder / SEEN)
-    storage.decode("seawall-seen", note, folder / SEEN)
-    return tensors["fingerprints"]
+def read_seen(folder: Path) -> SeenImages:
+    return SeenImages.read(folder / SEEN)
 
 
 def write_metrics(folder: Path, lines: list[dict[str, Any]]) -> None:
@@ -65,7 +59,7 @@ def _read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 def finish(
-    model: nn.Module, run: Run, folder: storage.PathLike | None, metrics: list[dict[str, Any]], seen: Tensor
+    model: nn.Module, run: Run, folder: storage.PathLike | None, metrics: list[dict[str, Any]], seen: SeenImages
 ) -> nn.Module:
     """Ready for use, and labelled with what an audit needs to read image files for it."""
     plan = run.plan
