@@ -1,5 +1,9 @@
 import gzip
+import shutil
+import time
 import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -54,6 +58,39 @@ def test_a_download_lands_in_the_cache(tmp_path, monkeypatch):
 
     monkeypatch.setattr(torchvision.datasets.utils, "download_url", download)
     assert len(load_test("mnist")) == len(load_test("mnist")) == 20
+
+
+def test_of_two_ranks_one_downloads(tmp_path, monkeypatch):
+    write_idx(tmp_path / "server", "t10k", 20)
+    fetched = []
+
+    def download(url, folder, name, checksum):
+        fetched.append(url)
+        time.sleep(0.1)
+        shutil.copy(tmp_path / "server" / url.rpartition("/")[2], folder / name)
+
+    monkeypatch.setattr(torchvision.datasets.utils, "download_url", download)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(map(len, pool.map(load_test, ["mnist", "mnist"]))) == [20, 20]
+    assert len(fetched) == 2
+    assert [path.suffix for path in (tmp_path / "cache/mnist").iterdir()] == [".gz", ".gz"]
+
+
+def test_of_two_ranks_one_unpacks_cifar(monkeypatch):
+    unpacked = []
+
+    def cifar(folder, train, download=False):
+        if download and not unpacked:
+            time.sleep(0.1)
+            unpacked.append(folder)
+        if not unpacked:
+            raise RuntimeError("Dataset not found or corrupted.")
+        return SimpleNamespace(data=np.zeros((2, 32, 32, 3), np.uint8), targets=[0, 1], classes=["a", "b"])
+
+    monkeypatch.setattr(torchvision.datasets, "CIFAR10", cifar)
+    with ThreadPoolExecutor(2) as pool:
+        assert [images.given_as for images in pool.map(load_test, ["cifar10", "cifar10"])] == ["NCHW", "NCHW"]
+    assert len(unpacked) == 1
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,9 @@ from seawall.auditing.result import RECORD, AuditResult, load_audit, write_resul
 from seawall.auditing.runner import AuditConfig, Auditor
 from seawall.auditing.search.effort import EFFORTS
 from seawall.auditing.statistics import paired_difference
+from seawall.data.classes import with_classes
 from seawall.data.images import ImageSet
-from seawall.data.sources import Data, load_test, with_classes
+from seawall.data.sources import Data, load_test
 from seawall.defences.catalogue import find_section
 from seawall.models.about import about
 from seawall.models.adapter import CallOptions, Model, ModelAdapter, adapted

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from seawall.data import limits
+from seawall.data.classes import as_names
 from seawall.data.images import ImageSet, from_chunks
 from seawall.runtime.errors import InputError
 from seawall.runtime.spool import rows_per_chunk
@@ -53,7 +54,7 @@ def read(path: Path, ending: str) -> ImageSet:
         try:
             with archive.open(f"x{ending}.npy") as file:
                 labels, names = arrays[f"y{ending}"], arrays.get("classes", ())
-                return from_chunks(_chunks(file), labels, tuple(map(str, names)))
+                return from_chunks(_chunks(file), labels, as_names(np.ravel(names)))
         except InputError:
             raise
         except (ValueError, KeyError, MemoryError, zipfile.BadZipFile, zlib.error) as error:

@@ -53,28 +53,62 @@ def _opened(file: File) -> Iterator[Image.Image]:
         raise InputError(f"Cannot read the image {name}: {error}") from None
 
 
+def _as_shown(image: Image.Image) -> Image.Image:
+    """On white, with 8 bits a channel. Raises ValueError where viewers would not agree on black and white."""
+    if image.mode == "F":
+        return _eight_bit(np.asarray(image), white=1)
+    # Pillow gives 16-bit PGM files, and in older versions PNG files, the mode of 32-bit integers.
+    if image.mode == "I" and image.format not in ("PPM", "PNG"):
+        raise ValueError("signed or 32-bit integers do not say which value is white. Save it with 8 or 16 bits.")
+    if image.mode.startswith("I"):
+        return _eight_bit(np.asarray(image), white=2**16 - 1)
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _eight_bit(values: np.ndarray, white: int) -> Image.Image:
+    shares = values / white
+    if not (shares.min() >= -limits.RANGE_SLACK and shares.max() <= 1 + limits.RANGE_SLACK):
+        raise ValueError(f"its values must lie in [0, {white}], but run from {values.min():g} to {values.max():g}.")
+    return Image.fromarray((255 * shares).round().astype(np.uint8))
+
+
+def _is_grey(image: Image.Image) -> bool:
+    return image.mode.partition(";")[0] in GREY_MODES
+
+
+def as_array(image: Image.Image) -> np.ndarray:
+    """An image that the user has opened, as (channels, height, width). Floats keep their precision."""
+    try:
+        shown = image if image.mode == "F" else _as_shown(image).convert("L" if _is_grey(image) else "RGB")
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the image {getattr(image, 'filename', 'in the data')}: {error}") from None
+    return np.atleast_3d(np.asarray(shown)).transpose(2, 0, 1)
+
+
 def _pixels(shape: Shape, file: File) -> np.ndarray:
     """Upright, on white, with 8 bits a channel. Another size is scaled to cover `shape`, and cropped in the centre."""
     channels, height, width = shape
     with _opened(file) as image:
         # A large JPEG decodes several times faster at a fraction of its size.
         image.draft(None, (2 * max(height, width),) * 2)
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB")
+        ImageOps.exif_transpose(image, in_place=True)
+        image = _as_shown(image).convert("L" if channels == 1 else "RGB")
     if image.size != (width, height):
         image = ImageOps.fit(image, (width, height))
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
+def _bytes_in(file: File) -> int:
+    with _opened(file):  # which names a file that is missing
+        return len(file.content) if isinstance(file, Packed) else file.stat().st_size
+
+
 def read_images(files: Sequence[File], shape: Shape) -> Tensor:
     """uint8 pixels."""
     limits.check_size(len(files), shape)
-    size, first = rows_per_chunk(math.prod(shape)), files[0]
-    large = (len(first.content) if isinstance(first, Packed) else first.stat().st_size) > THREADED_BYTES
+    size, large = rows_per_chunk(math.prod(shape)), _bytes_in(files[0]) > THREADED_BYTES
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         read = partial(pool.map if large else map, partial(_pixels, shape))
         chunks = (np.array(list(read(files[start : start + size]))) for start in range(0, len(files), size))
@@ -84,7 +118,7 @@ def read_images(files: Sequence[File], shape: Shape) -> Tensor:
 def _header(file: File) -> tuple[bool, tuple[int, int]]:
     with _opened(file) as image:
         sideways = image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS
-        return image.mode.partition(";")[0] in GREY_MODES, (image.height, image.width) if sideways else image.size
+        return _is_grey(image), (image.height, image.width) if sideways else image.size
 
 
 def usual_shape(files: Sequence[File]) -> Shape:

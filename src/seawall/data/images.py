@@ -7,16 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from seawall.data import limits
+from seawall.data.decoding import as_array
 from seawall.runtime.errors import InputError
 from seawall.runtime.seeds import stream
 from seawall.runtime.spool import Spool, joined, rows_per_chunk
 from seawall.runtime.storage import digest
-
-# Float pipelines overshoot [0, 1] by a few rounding errors.
-RANGE_SLACK = 1e-5
 
 Layout = Literal["NCHW", "NHWC", "NHW"]
 
@@ -87,6 +86,8 @@ def as_floats(pixels: Tensor) -> Tensor:
 
 
 def _tensor(values: Any, name: str) -> Tensor:
+    if isinstance(values, list | tuple) and values and all(isinstance(value, Image.Image) for value in values):
+        values = list(map(as_array, values))
     try:
         if isinstance(values, Tensor):
             return values.detach().cpu()
@@ -102,7 +103,17 @@ def _layout(pixels: Tensor) -> Layout:
         return "NHW"
     if pixels.ndim != 4:
         raise InputError(f"Images must have the shape (count, channels, height, width), not {tuple(pixels.shape)}.")
-    return "NHWC" if pixels.shape[1] > 4 and pixels.shape[3] in (1, 3) and pixels.shape[2] > 4 else "NCHW"
+    _, first, middle, last = pixels.shape
+    if first <= 4 or middle <= 4:
+        return "NCHW"
+    if last in (1, 3):
+        return "NHWC"
+    if last <= 4 or first == middle > last:
+        raise InputError(
+            f"Images of {first} x {middle} x {last} seem to have their {last} channels last. If one is alpha, drop it, "
+            "as in images[..., :3]. Otherwise give them as (count, channels, height, width)."
+        )
+    return "NCHW"
 
 
 def check_pixels(values: Any) -> Tensor:
@@ -124,7 +135,7 @@ def check_pixels(values: Any) -> Tensor:
     low, high = map(float, pixels.aminmax())
     if not np.isfinite([low, high]).all():
         raise InputError("Some pixels are NaN or infinite.")
-    if low < -RANGE_SLACK or high > 1 + RANGE_SLACK:
+    if low < -limits.RANGE_SLACK or high > 1 + limits.RANGE_SLACK:
         raise InputError(
             f"Pixels must lie in [0, 1], but these range from {low:.4g} to {high:.4g}. If they are normalised, pass "
             "the raw images and give the normalisation as the mean and std options. If they run to 255, divide by 255."

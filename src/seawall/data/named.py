@@ -4,6 +4,7 @@ import gzip
 import http.client
 import zlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,21 @@ from numpy.typing import NDArray
 
 from seawall.data.images import ImageSet, from_arrays
 from seawall.runtime.errors import InputError
+from seawall.runtime.locks import locked
 from seawall.runtime.progress import tell
 from seawall.runtime.storage import cache_folder
 
 FASHION_CLASSES = (
-    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
-    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
 )
 SAMPLE = Path(__file__).parent / "sample" / "fashion-mnist.npz"
 DEBIAN_DATA = Path("/usr/share/datasets")
@@ -31,6 +41,12 @@ def _source(name: str) -> type:
 
     source: type = getattr(torchvision.datasets, name)
     return source
+
+
+def _downloading(folder: Path) -> AbstractContextManager[None]:
+    """One process downloads. The others wait, and then find the files there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return locked(folder / ".lock", wait=True)
 
 
 def _download_failed(name: str, folder: Path, urls: list[str], error: Exception) -> InputError:
@@ -67,11 +83,13 @@ class IdxSet:
 
         source = vars(_source(self.source))
         mirror, checksums = source["mirrors"][0], dict(source["resources"])
-        tell(f"Downloading {self.name} to {folder}")
         try:
-            for file in files:
-                download_url(mirror + file, folder, f"{file}.partial", checksums[file])
-                (folder / f"{file}.partial").replace(folder / file)
+            with _downloading(folder):
+                for file in files:
+                    if not (folder / file).is_file():
+                        tell(f"Downloading {file} to {folder}")
+                        download_url(mirror + file, folder, f"{file}.partial", checksums[file])
+                        (folder / f"{file}.partial").replace(folder / file)
         except DOWNLOAD_ERRORS as error:
             raise _download_failed(self.name, folder, [mirror + file for file in checksums], error) from None
 
@@ -79,9 +97,13 @@ class IdxSet:
 def _cifar(name: str, train: bool) -> ImageSet:
     source, folder = _source(name.upper()), cache_folder() / name
     try:
-        loaded = source(folder, train=train, download=True)
-    except DOWNLOAD_ERRORS as error:
-        raise _download_failed(name, folder, [vars(source)["url"]], error) from None
+        loaded = source(folder, train=train)  # with no lock, since a full cache may be read-only
+    except RuntimeError:  # files are missing, or half unpacked
+        try:
+            with _downloading(folder):
+                loaded = source(folder, train=train, download=True)
+        except DOWNLOAD_ERRORS as error:
+            raise _download_failed(name, folder, [vars(source)["url"]], error) from None
     return from_arrays(loaded.data, loaded.targets, tuple(loaded.classes))
 
 

@@ -1,20 +1,19 @@
 """Images in Parquet files, as Hugging Face stores them: a column of image files, and a column of labels."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from seawall.data import limits
+from seawall.data.classes import as_name, as_names, in_order, plain
 from seawall.data.decoding import Packed, Shape, read_images, usual_shape
-from seawall.data.folders import SPLIT_NAMES, in_order
-from seawall.data.images import ImageSet, from_arrays
+from seawall.data.images import ImageSet, check_labels, from_arrays
+from seawall.data.split_names import settle_evaluation, splits_named
 from seawall.runtime.errors import InputError, import_extra
 from seawall.runtime.spool import joined
 
@@ -27,12 +26,12 @@ def splits(root: Path, files: list[Path]) -> dict[str, list[Path]]:
     """By the words in each path below `root`, as in data/train-00000-of-00002.parquet."""
     found = defaultdict(list)
     for file in files:
-        words = re.split(r"[^a-z]+", str(file.relative_to(root)).lower())
-        found[next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), "all")].append(file)
+        named = splits_named(str(file.relative_to(root)))
+        found[named[-1] if named else "all"].append(file)
     for split, some in found.items():
         if len(folders := sorted({str(file.parent) for file in some})) > 1:
             raise InputError(f"Several folders hold {split} images: {', '.join(folders)}. Name the one that you mean.")
-    return dict(found)
+    return settle_evaluation(found)
 
 
 @contextmanager
@@ -62,7 +61,7 @@ def _layout(path: Path) -> tuple[str, str, tuple[str, ...]]:
         _column(path, kind, schema.names, usual, [name for name in kinds if kinds[name] == declared])
         for kind, usual, declared in (("image", IMAGE_COLUMNS, "Image"), ("label", LABEL_COLUMNS, "ClassLabel"))
     )
-    return image, label, tuple(features[label]["names"]) if kinds.get(label) == "ClassLabel" else ()
+    return image, label, as_names(features[label]["names"]) if kinds.get(label) == "ClassLabel" else ()
 
 
 def _packed(path: Path, column: str) -> Iterator[list[Packed]]:
@@ -86,12 +85,15 @@ def read(files: list[Path], shape: Shape | None) -> ImageSet:
             labels += file.read([label])[label].to_pylist()
     if not labels or None in labels or -1 in labels:
         raise InputError(f"{files[0]} has no images, or has images without a label.")
+    if in_words := isinstance(labels[0], str | bytes):
+        words = [plain(as_name(word)) for word in labels]
+        names = in_order(words)
+        places = {name: place for place, name in enumerate(names)}
+        labels = [places[word] for word in words]
+    numbers = check_labels(labels, len(labels))
     batches = chain.from_iterable(_packed(path, image) for path in files)
     first = next(batches)
     shape = shape or usual_shape(first)
     limits.check_size(len(labels), shape)
     pixels = joined(read_images(batch, shape) for batch in chain([first], batches))
-    if not isinstance(labels[0], str):
-        return from_arrays(pixels, labels, names)
-    places = {name: place for place, name in enumerate(in_order(labels))}
-    return ImageSet(pixels, torch.tensor([places[name] for name in labels]), tuple(places), True)
+    return replace(from_arrays(pixels, numbers, names), from_folders=in_words)

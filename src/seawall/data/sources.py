@@ -7,12 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from seawall.data import arrays, folders, parquet
+from seawall.data.classes import as_names, with_classes
 from seawall.data.decoding import Shape
 from seawall.data.images import ImageSet, check_labels, from_arrays, from_chunks
 from seawall.data.named import NAMED
@@ -33,25 +31,25 @@ def load_training(data: Data, shape: Shape | None = None) -> tuple[ImageSet, Ima
     """The training images and the validation images. Test images are left out."""
     if not _is_stored(data):
         return _hold_out(_from_objects(data))
-    splits = _stored_splits(data, shape)
+    splits = _stored_splits(data)
     if "train" not in splits and "all" not in splits:
         raise InputError(f"{data} has no training images.")
-    training = splits["train"]() if "train" in splits else splits["all"]().split(TEST_SHARE)[0]
+    training = splits["train"](shape) if "train" in splits else splits["all"](shape).split(TEST_SHARE)[0]
     if "validation" not in splits or "test" not in splits:
         # Where there is no test split, the audit takes the validation split, so training must not choose on it.
         return _hold_out(training)
-    return training, with_classes(_stored_splits(data, training.shape)["validation"](), training.names)
+    return training, with_classes(splits["validation"](training.shape), training.names)
 
 
 def load_test(data: Data, shape: Shape | None = None, seen: SeenImages | None = None) -> ImageSet:
     """The images to audit. Of a stored set without splits, those that a run has `seen` are left out."""
     if not _is_stored(data):
         return _from_objects(data)
-    splits = _stored_splits(data, shape)
+    splits = _stored_splits(data)
     if held_out := splits.get("test") or splits.get("validation"):
-        return held_out()
+        return held_out(shape)
     if "all" in splits:
-        images = splits["all"]()
+        images = splits["all"](shape)
         if seen is None:
             return images
         unseen = seen.held_out(images, int((~images.held_rows(TEST_SHARE)).sum()), str(data))
@@ -60,30 +58,6 @@ def load_test(data: Data, shape: Shape | None = None, seen: SeenImages | None = 
         if unseen.any():
             return images.subset(unseen)
     raise InputError(f"{data} has training images alone. Audit on images that the model has not seen.")
-
-
-def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, ...] = ()) -> ImageSet:
-    """Number the labels as a model with these classes does.
-
-    Classes are matched by name or number. Position counts only for a model without names, and then all must be there.
-    """
-    if not images.class_names:
-        return replace(images, class_names=names)
-    numbers = tuple(map(str, range(len(names))))
-    by_number = () if any(map(str.isdecimal, names)) else numbers
-    places = {folders.plain(name): place for known in (by_number, aliases, names) for place, name in enumerate(known)}
-    strangers = [name for name in images.class_names if folders.plain(name) not in places]
-    if not strangers:
-        labels = torch.tensor([places[folders.plain(name)] for name in images.class_names])[images.labels]
-        return replace(images, labels=labels, class_names=names, from_folders=False)
-    if names != numbers:
-        raise unknown("class", strangers[0], names)
-    if images.from_folders and len(images.class_names) != len(names):
-        raise InputError(
-            f"The data has {len(images.class_names)} classes and the model has {len(names)}, so they cannot be matched "
-            "in order. Name each class's folder by the model's number for it."
-        )
-    return replace(images, from_folders=False)
 
 
 def _hold_out(images: ImageSet) -> tuple[ImageSet, ImageSet]:
@@ -98,23 +72,30 @@ def _is_stored(data: Data) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def _named(name: str, train: bool) -> ImageSet:
+def _named(name: str, _: Shape | None, *, train: bool) -> ImageSet:
     """How a public set happens to be stored says nothing of the user's model."""
     return replace(NAMED[name](train), given_as="NCHW")
 
 
-def _stored_splits(data: Data, shape: Shape | None) -> dict[str, Callable[[], ImageSet]]:
+def _array_split(path: Path, ending: str, _: Shape | None) -> ImageSet:
+    return arrays.read(path, ending)
+
+
+def _stored_splits(data: Data) -> dict[str, Callable[[Shape | None], ImageSet]]:
+    """The reader of each split. It takes the shape to read image files at; arrays keep their own."""
     if data in NAMED:
         return {"train": partial(_named, data, train=True), "test": partial(_named, data, train=False)}
     path = Path(data).expanduser()
     if path.is_file() and path.suffix.lower() not in parquet.SUFFIXES:
-        return {split: partial(arrays.read, path, ending) for split, ending in arrays.splits(path).items()}
+        return {split: partial(_array_split, path, ending) for split, ending in arrays.splits(path).items()}
+    if path.is_dir():
+        folders.check_class_count(path)
     if path.exists():
         tables = folders.files_below(path, parquet.SUFFIXES)
         # Beside folders of images, a Parquet file is only a list of them.
         if tables and len({file.parent for file in folders.files_below(path)}) < 2:
-            return {split: partial(parquet.read, some, shape) for split, some in parquet.splits(path, tables).items()}
-        return {split: partial(folders.read, place, shape) for split, place in folders.splits(path).items()}
+            return {split: partial(parquet.read, some) for split, some in parquet.splits(path, tables).items()}
+        return {split: partial(folders.read, place) for split, place in folders.splits(path).items()}
     raise InputError(f"{unknown('data set', data, NAMED)} There is no such file or folder either.")
 
 
@@ -144,8 +125,6 @@ def _pair(item: Any) -> tuple[Any, Any]:
 
 def _as_batch(item: Any) -> tuple[Any, Any]:
     image, label = _pair(item)
-    if isinstance(image, Image.Image):
-        image = np.atleast_3d(image).transpose(2, 0, 1)
     return [image], [label]
 
 
@@ -158,6 +137,6 @@ def _from_batches(batches: Iterable[Any], dataset: object) -> ImageSet:
             yield pixels
 
     with seeded(0):
-        images = from_chunks(chunks(), labels, tuple(map(str, getattr(dataset, "classes", ()))))
+        images = from_chunks(chunks(), labels, as_names(getattr(dataset, "classes", ())))
     # torchvision's folder sets number whichever classes they find.
     return replace(images, from_folders=hasattr(dataset, "find_classes"))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seawall.data.classes import with_classes
 from seawall.data.images import ImageSet
-from seawall.data.sources import with_classes
 from seawall.models.guard import ModelGuard
 from seawall.models.outputs import Key, choose_scale, pick_scores
 from seawall.models.surfaces import DescribesItself, OffersSurfaces, Scores, Surface
