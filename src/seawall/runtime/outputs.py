@@ -283,9 +283,7 @@ def _require_vacant(folder: Path) -> None:
 
 
 def _is_incidental(path: Path) -> bool:
-    """What a file browser, an editor or TensorBoard leaves in a folder."""
+    """What a file browser, an editor or TensorBoard leaves in a folder, or a folder with nothing else in it."""
     if path.name.startswith((".", TENSORBOARD_PREFIX)) or path.name.lower() in SYSTEM_FILES:
         return True
-    if path.is_symlink() or not path.is_dir():
-        return False
-    return any(path.rglob(f"{TENSORBOARD_PREFIX}*")) and all(map(_is_incidental, path.iterdir()))
+    return path.is_dir() and not path.is_symlink() and all(map(_is_incidental, path.iterdir()))
