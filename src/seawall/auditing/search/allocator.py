@@ -1,126 +1,110 @@
-"""Spend the budget where it can still change the answer."""
+"""Spend the next passes where a break is likeliest for their cost."""
 
-import math
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from seawall.attacks import losses
-from seawall.attacks.engine import Attack
-from seawall.attacks.random_search import Square
-from seawall.attacks.steps import Cosine
 from seawall.auditing.context import AttackContext
 from seawall.auditing.guide import Guide
-from seawall.auditing.search.effort import ROUGH, Effort, Round
-from seawall.auditing.search.pairs import Pairs, way_left
-from seawall.models.scores import lead
-from seawall.models.surfaces import own_surface
+from seawall.auditing.search.effort import Effort
+from seawall.auditing.search.forecast import PART_OF_GAP, Choice, Forecast
+from seawall.auditing.search.guide_trial import try_guides
+from seawall.auditing.search.moves import FIRST_STEP, MOVES, UNTARGETED
+from seawall.auditing.search.pairs import Pairs
 
-SURVEY, BLACK_BOX = "untargeted margin", "black-box search"
-TRIAL_IMAGES = 16
-# A model is rough if the targeted attacks break this share of what the survey left.
-ROUGH_SHARE = 0.05
-
-
-def _survey(effort: Effort) -> Attack:
-    return Attack(losses.margin, Cosine(1.0), effort.survey_steps, blur=1.5)
+# A round is one move with one guide on a batch of pairs. Smaller batches cost more time than they save passes.
+FEWEST_ROWS = 12
+# A round takes at most this share of the passes so far, and only pairs with this share of the best pairs' rate.
+ROUND_SHARE, RATE_SHARE = 0.1, 0.25
+# This share of all passes goes to the least attacked pairs, however hopeless they look.
+EXPLORATION_SHARE = 0.12
+EXPLORATION = "exploration"
 
 
 def first_attack(context: AttackContext, guide: Guide, effort: Effort) -> None:
-    """A cheap attack on every open image. It comes before any probe: on an undefended model it leaves none to probe."""
-    images = context.open_images()
-    with context.stage(SURVEY):
-        context.run(_survey(effort), guide, images)
-        if 0 < len(context.open_images()) <= len(images) / 8:
-            Pairs(context, targets=5).attack(Round(SURVEY, 6, pairs=5, within=1), guide)
+    """A cheap attack on every open image. It comes before any probe: on an undefended model it leaves few to probe."""
+    with context.stage("untargeted margin"):
+        context.run(UNTARGETED, guide, context.open_images())
 
 
 def allocate(context: AttackContext, guides: Sequence[Guide], effort: Effort) -> list[Guide]:
-    """Attack the open images with these guides. Returns those that did best, the best first."""
-    ranked = _rank_guides(context, guides, effort)
-    if _unfinished(context):
-        _pursue_targets(context, ranked, effort)
-    _search_black_box(context, guides[0], effort)
-    return ranked
-
-
-def _unfinished(context: AttackContext) -> bool:
-    return bool(context.is_open.any()) and not context.out_of_time()
-
-
-def _way_left(context: AttackContext, images: Tensor) -> Tensor:
-    return way_left(context.nearest.gap[images], lead(context.clean[images], context.labels[images]))
-
-
-def _nearest(context: AttackContext, count: int) -> Tensor:
-    images = context.open_images()
-    return images[_way_left(context, images).argsort(stable=True)[:count]]
-
-
-def _rank_guides(context: AttackContext, guides: Sequence[Guide], effort: Effort) -> list[Guide]:
-    images = _nearest(context, len(context.open_images()))
-    images = images[:: min(3, max(1, len(images) // TRIAL_IMAGES))][: max(TRIAL_IMAGES, len(images) // 10)]
-
-    def trial(guide: Guide) -> float:
-        gap = context.run(_survey(effort), guide, images, include_broken=True).gap
-        return float((gap / lead(context.clean[images], context.labels[images])).nan_to_num(1).clamp(0, 1).mean())
-
+    """Attack the open images. Returns the guides, the best first, with the blurred form of the best among them."""
     with context.stage("compare guides"):
-        results = {guide: trial(guide) for guide in guides}
-        best = min(results, key=results.__getitem__)
-        blurred = replace(best, blurred=True)
-        results[blurred] = trial(blurred)
-    ranked = sorted(results, key=results.__getitem__)
-    rivals = [guide for guide in ranked if guide not in (best, blurred) and results[guide] < results[best] + 0.15]
-    ranked = [*(guide for guide in ranked if guide in (best, blurred)), *rivals][: effort.guides]
-    for guide in ranked:
-        if guide != guides[0] and (guide is ranked[0] or effort.restarts):
-            with context.stage(SURVEY if guide.name == guides[0].name else f"{SURVEY}: {guide.name}"):
-                chosen = _nearest(context, math.ceil(len(context.open_images()) * (1 if guide is ranked[0] else 0.4)))
-                context.run(_survey(effort), guide, chosen[~torch.isin(chosen, images)])
-    return ranked
+        progress = try_guides(context, guides)
+    if context.is_open.any() and not context.out_of_time():
+        Allocator(context, progress, effort).run()
+    return list(progress)
 
 
-def _pursue_targets(context: AttackContext, guides: list[Guide], effort: Effort) -> None:
-    with context.stage(effort.rounds[0].name):
-        pairs = Pairs(context, effort.targets)
+class Allocator:
+    """Each (pair, move, guide) is a candidate, whose rate is its chance of a break for each pass."""
 
-    def play(rounds: Sequence[Round], turn: int = 0) -> int:
-        standing = len(context.open_images())
-        for round_ in rounds:
-            usable = [guide for guide in guides if guide.blurred or round_.name != ROUGH] or guides
-            if _unfinished(context):
-                with context.stage(round_.name):
-                    pairs.attack(round_, usable[(round_.guide + turn) % len(usable)])
-        return standing - len(context.open_images())
+    def __init__(self, context: AttackContext, guide_progress: dict[Guide, float], effort: Effort) -> None:
+        self.context, self.guides, self.effort = context, list(guide_progress), effort
+        images = max(FEWEST_ROWS, len(context.open_images()))
+        self.least_passes, self.most_passes = effort.least_passes * images, effort.most_passes * images
+        with context.stage(FIRST_STEP.name):
+            self.pairs = Pairs(context, effort.targets)
+            self.pairs.attack(FIRST_STEP, self.guides[0], torch.arange(len(self.pairs)))
+        self.forecast = Forecast(self.pairs, list(guide_progress.values()))
+        self.explored = {number: 0 for number, move in enumerate(MOVES) if move.explores}
 
-    standing = len(context.open_images())
-    broke = play(effort.rounds)
-    queue = deque((rough, broke, standing) for rough in effort.rough)
-    while queue:
-        rough, broke, standing = queue.popleft()
-        if broke >= max(2, ROUGH_SHARE * standing):
-            pairs_each, standing = rough.pairs * min(1, 4 * broke / standing), len(context.open_images())
-            queue.append((rough, play([replace(rough, pairs=pairs_each)]), standing))
-    for repeat in range(effort.most_repeats):
-        if not play(effort.restarts, repeat):
-            break
+    @property
+    def spent(self) -> float:
+        """Counted as if every guide cost the same, so that one which averages many draws gets as many steps."""
+        return float(self.pairs.passes.sum())
 
+    def run(self) -> None:
+        while self.pairs.is_open.any() and self.spent < self.most_passes and not self.context.out_of_time():
+            rates = self._rates()
+            if sum(self.explored.values()) < EXPLORATION_SHARE * self.spent:
+                self._explore(rates)
+                continue
+            choice = self._likeliest(rates)
+            rate = rates[choice.rows[:FEWEST_ROWS], choice.move, choice.guide].mean()
+            if self.spent >= self.least_passes and rate * self.effort.passes_per_break < 1:
+                return
+            self._play(choice, MOVES[choice.move].name)
 
-def _search_black_box(context: AttackContext, guide: Guide, effort: Effort) -> None:
-    """Square, from the nearest misses. It goes on, with twice the images and queries, while it breaks any."""
-    blind = replace(guide, surface=own_surface(context.scores))
-    for scale in (1, 2, 4) if effort.queries else ():
-        standing = len(context.open_images())
-        if not _unfinished(context):
-            break
-        with context.stage(BLACK_BOX):
-            images = _nearest(context, max(2, math.ceil(scale * effort.queried * standing)))
-            images = images[_way_left(context, images) < 0.1 * scale]
-            attack = Attack(losses.margin, Square(area=0.1), scale * effort.queries)
-            context.run(attack, blind, images, start=context.nearest.point[images])
-        if len(context.open_images()) == standing:
-            break
+    def _rates(self) -> Tensor:
+        """Zero where a try would be of no use. Single precision keeps rounding in the forecast from ordering ties."""
+        rates = (self.forecast.chances() / torch.tensor([[move.passes] for move in MOVES])).float().clamp(min=1e-30)
+        repeated = (self.forecast.tries > 0) & torch.tensor([[not move.repeatable] for move in MOVES])
+        return rates.masked_fill(repeated | ~self.pairs.is_open[:, None, None], 0)
+
+    def _most_rows(self, move: int) -> int:
+        return max(FEWEST_ROWS, int(ROUND_SHARE * max(self.spent, self.least_passes) / MOVES[move].passes))
+
+    def _likeliest(self, rates: Tensor) -> Choice:
+        best = rates.topk(min(len(rates), 2 * FEWEST_ROWS), dim=0).values.mean(0)
+        move, guide = divmod(int(best.argmax()), len(self.guides))
+        rate, rows = rates[:, move, guide].sort(descending=True, stable=True)
+        count = int((rate > RATE_SHARE * best.max()).sum().clamp(FEWEST_ROWS, self._most_rows(move)))
+        return Choice(move, guide, rows[rate > 0][:count])
+
+    def _explore(self, rates: Tensor) -> None:
+        """Draw among the least attacked pairs. Those with a better rate are likelier, but any may be drawn."""
+        move = min(self.explored, key=self.explored.__getitem__)
+        rate = rates[:, move, 0]
+        rows = (torch.empty_like(rate).exponential_(generator=self.context.generator) / rate.sqrt()).argsort()
+        rows = rows[rate[rows] > 0]
+        count = max(FEWEST_ROWS, self._most_rows(move) // len(self.explored))
+        rows = rows[self.pairs.passes[rows].argsort(stable=True)][:count]
+        self.explored[move] += count * MOVES[move].passes
+        if len(rows):
+            self._play(Choice(move, 0, rows), EXPLORATION)
+
+    def _play(self, choice: Choice, name: str) -> None:
+        pairs, forecast, rows = self.pairs, self.forecast, choice.rows
+        whole, part = (forecast.features(choice, share) for share in (1, PART_OF_GAP))
+        gap = pairs.gap[rows]
+        with self.context.stage(name):
+            pairs.attack(MOVES[choice.move], self.guides[choice.guide], rows)
+        forecast.tries[rows, choice.move, choice.guide] += 1
+        is_open = pairs.is_open[rows]
+        broke = ~is_open & (pairs.gap[rows] < 0)
+        closed_part = broke | ((gap > 0) & (pairs.last_gain[rows] > PART_OF_GAP * gap))
+        # A row stops early when another breaks its image, and then it teaches nothing.
+        finished = (is_open | broke).repeat(2)
+        forecast.learn(torch.cat([whole, part])[finished], torch.cat([broke, closed_part])[finished])
