@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from seawall.runtime.errors import InputError, TrainingError
 
@@ -54,10 +55,10 @@ def low_precision(device: torch.device, wanted: bool) -> AbstractContextManager[
 
 
 def is_plain(pixels: Tensor) -> bool:
-    """Whether this is a float32 batch on a CPU, with no compiler, transform or autocast watching it."""
+    """Whether this is a float32 batch on a CPU, with no compiler, tracer, transform or autocast watching it."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return False
-    if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
+    if torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active() or is_in_torch_dispatch_mode():
         return False
     return type(pixels) is Tensor and pixels.is_cpu and pixels.ndim == 4 and pixels.dtype == torch.float32
 

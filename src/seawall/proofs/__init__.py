@@ -1,0 +1,1 @@
+"""Proofs of robustness: from a model to a graph, bounds on the graph, and branch and bound."""

@@ -1,0 +1,136 @@
+"""Branch and bound on ReLUs, in batches. A branch is a rival class and a set of ReLUs whose signs are assumed."""
+
+import heapq
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seawall.proofs.reduced import Objective, ReducedNetwork
+from seawall.proofs.relaxation import Optimum, Relaxation, Schedule, confirm
+
+ROOT = Schedule(steps=60, slope_rate=0.3, multiplier_rate=0.0, decay=0.95)
+BRANCH = Schedule(steps=8, slope_rate=0.1, multiplier_rate=0.3, decay=0.9)
+# For a branch with no ReLU left to split. Its bound is a linear program's, which only better multipliers can reach.
+LEAF = Schedule(steps=300, slope_rate=0.0, multiplier_rate=0.5, decay=0.98)
+MOST_BYTES = 2**29
+BRANCH_BYTES = 400  # of Python's own, for each branch
+MODE = {"score": 0, "init": 1, "k": 0}
+
+
+class _Branch(NamedTuple):
+    bound: float
+    slot: int  # its row in the tree's tables
+    unit: int  # to split next
+    multipliers: list[float]  # that give its two children its own bound
+
+
+class Tree:
+    """The open branches of one image. Rivals are taken in the order of `margins`, and a rival's lowest branch first."""
+
+    def __init__(self, network: ReducedNetwork, margins: Objective) -> None:
+        self.network, self.margins, self.single_margins = network, margins, margins.float()
+        self.queues: list[list[_Branch]] = [[] for _ in margins.bias]
+        # A rival is abandoned when one of its branches can be neither closed nor split, or when memory is full.
+        self.abandoned: set[int] = set()
+        self.started, self.visited = 0, 0
+        capacity, device = MOST_BYTES // (3 * network.units + BRANCH_BYTES), network.image.device
+        self.parameters = torch.empty(capacity, network.units, dtype=torch.float16, device=device)
+        self.splits = torch.empty(capacity, network.units, dtype=torch.int8, device=device)
+        self.slots_used, self.free_slots = 0, list[int]()
+        # The rivals and the minimisers of the last batch's open branches, lowest first.
+        self.promising = self._indices([]), network.single.image[:0]
+
+    @property
+    def is_open(self) -> bool:
+        return self.started < len(self.queues) or any(self.queues)
+
+    def proved(self) -> list[int]:
+        return [rival for rival in range(self.started) if not self.queues[rival] and rival not in self.abandoned]
+
+    def step(self) -> None:
+        if self.started < len(self.queues):
+            self._start()
+        else:
+            self._branch()
+
+    def _indices(self, numbers: list[int]) -> Tensor:
+        return torch.tensor(numbers, dtype=torch.long, device=self.splits.device)
+
+    def _start(self) -> None:
+        rivals = list(range(self.started, len(self.queues)))[: self.network.batch_size]
+        parameters = self.network.single.lines.lower_slope.repeat(1, len(rivals)) * self.network.single.is_relu
+        self._bound(self._indices(rivals), parameters, torch.zeros_like(parameters), ROOT)
+        self.started += len(rivals)
+
+    def _branch(self) -> None:
+        rivals, parents = list[int](), list[_Branch]()
+        for rival, queue in enumerate(self.queues):
+            while queue and 2 * len(parents) < self.network.batch_size:
+                rivals.append(rival)
+                parents.append(heapq.heappop(queue))
+        slots = self._indices([parent.slot for parent in parents] * 2)
+        parameters, splits = (table[slots].T.contiguous().float() for table in (self.parameters, self.splits))
+        self.free_slots += [parent.slot for parent in parents]
+        chosen = self._indices([parent.unit for parent in parents] * 2)[None]
+        signs = parameters.new_tensor([1.0, -1.0]).repeat_interleave(len(parents))
+        multipliers = parameters.new_tensor([parent.multipliers for parent in parents]).T.flatten()
+        parameters.scatter_(0, chosen, multipliers[None])
+        self._bound(self._indices(rivals * 2), parameters, splits.scatter_(0, chosen, signs[None]), BRANCH)
+
+    def _bound(self, rivals: Tensor, parameters: Tensor, splits: Tensor, schedule: Schedule) -> None:
+        """Close these branches if their bounds allow it, and queue the rest."""
+        relaxation = Relaxation(self.network.single, self.single_margins.select(rivals), splits)
+        is_leaf = relaxation.is_free.sum(0) == 0
+        optimum = relaxation.optimise(parameters, LEAF if self.network.is_relu.any() and is_leaf.any() else schedule)
+        self.visited += len(rivals)
+        is_open = torch.ones_like(is_leaf)
+        if len(hopeful := (optimum.bound > 0).nonzero()[:, 0]):
+            margins = self.margins.select(rivals[hopeful])
+            parts = (each.index_select(1, hopeful) for each in (optimum.parameters, splits))
+            is_open[hopeful] = ~(confirm(self.network, margins, *parts) > 0)
+        lowest = optimum.bound.argsort(stable=True)
+        lowest = lowest[is_open[lowest]]
+        self.promising = rivals[lowest], optimum.minimiser[lowest]
+        is_stuck = is_open & (is_leaf | ~optimum.bound.isfinite())
+        self._queue(rivals, is_open & ~is_stuck, relaxation, optimum)
+        for rival in rivals[is_stuck].unique().tolist():
+            self._abandon(rival)
+
+    def _queue(self, rivals: Tensor, wanted: Tensor, relaxation: Relaxation, optimum: Optimum) -> None:
+        if not len(rows := wanted.nonzero()[:, 0]):
+            return
+        if self.slots_used - len(self.free_slots) + len(rows) > len(self.splits):
+            for rival in rivals[rows].unique().tolist():
+                self._abandon(rival)
+            return
+        units, multipliers = _choose_splits(relaxation, optimum)
+        slots = [self._take_slot() for _ in range(len(rows))]
+        self.parameters[self._indices(slots)] = optimum.parameters.T[rows].clamp(-6e4, 6e4).half()
+        self.splits[self._indices(slots)] = relaxation.splits.T[rows].to(torch.int8)
+        columns = (each[rows].tolist() for each in (rivals, optimum.bound, units, multipliers))
+        for slot, rival, bound, unit, pair in zip(slots, *columns, strict=True):
+            heapq.heappush(self.queues[rival], _Branch(bound, slot, unit, pair))
+
+    def _take_slot(self) -> int:
+        if self.free_slots:
+            return self.free_slots.pop()
+        self.slots_used += 1
+        return self.slots_used - 1
+
+    def _abandon(self, rival: int) -> None:
+        self.abandoned.add(rival)
+        self.free_slots += [branch.slot for branch in self.queues[rival]]
+        self.queues[rival] = []
+
+
+def _choose_splits(relaxation: Relaxation, optimum: Optimum) -> tuple[Tensor, Tensor]:
+    """For each branch, the ReLU whose upper line costs its bound the most, and its children's first multipliers."""
+    evaluation, (lower, upper) = relaxation.evaluate(optimum.parameters), relaxation.network.inputs
+    weight = (-evaluation.coefficients).relu_()
+    inputs = optimum.inputs.clamp(lower, upper)
+    gap = relaxation.upper_offset.addcmul(relaxation.upper_slope, inputs) - inputs.relu()
+    scores = weight * torch.lerp(relaxation.upper_offset, gap, MODE["score"])
+    units = scores.nan_to_num_(0, 0, 0).relu_().add_(1e-30).mul_(relaxation.is_free).max(0, keepdim=True).indices
+    coefficient, slope = (each.gather(0, units)[0] for each in (evaluation.coefficients, evaluation.slopes))
+    return units[0], MODE["init"] * torch.stack([coefficient * (1 - slope), coefficient * slope], 1)

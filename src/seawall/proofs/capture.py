@@ -1,0 +1,99 @@
+"""From a model to a graph that is known to be the deployed function.
+
+`torch.export` takes seconds, most of them to import. So a recorded call gives a sketch first, which is enough to
+refuse a model or to see that bounds are hopeless. No proof rests on the sketch.
+"""
+
+import warnings
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from seawall.proofs.errors import UnprovableError, first_line
+from seawall.proofs.graph import Graph
+from seawall.proofs.lowering import lower
+from seawall.proofs.tracing import Model, fingerprint, record
+
+PROBES = 4
+# Of the graph's scores against the model's, as a share of the largest. It is wide enough for a GPU's TF32.
+TOLERANCE = 1e-2
+
+
+class _AsModule(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        # In a tuple, a module is not registered, so the export leaves its parameters where they are.
+        self.held = (model,)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.held[0](pixels.clone())
+
+
+class Capture:
+    """`sample` is a few images, and `batch_size` is the largest batch in which the model is called."""
+
+    def __init__(self, model: Model, sample: Tensor, batch_size: int, threshold: float) -> None:
+        self.model, self.sample, self.batch_size, self.threshold = model, sample[:PROBES].clone(), batch_size, threshold
+        trace = record(model, self.sample[:1])
+        self.fingerprint = list(fingerprint(trace))
+        self.sketch = self.graph if trace.aliased else lower(trace, threshold=threshold)
+
+    @cached_property
+    def graph(self) -> Graph:
+        self.check_unchanged()
+        self._check_other_calls()
+        self._check_rows_are_apart()
+        graph = lower(record(self._export(), self.sample[:1]), threshold=self.threshold)
+        self._check_scores(graph)
+        return graph
+
+    def check_unchanged(self) -> None:
+        if not self._runs_alike(self.model, self.sample[-1:]):
+            raise UnprovableError("its operators or weights change from one call to the next")
+
+    def _runs_alike(self, model: Model, images: Tensor) -> bool:
+        return list(fingerprint(record(model, images))) == self.fingerprint
+
+    def _batch(self, size: int) -> Tensor:
+        return self.sample[torch.arange(size) % len(self.sample)]
+
+    def _check_other_calls(self) -> None:
+        for size in sorted({2, 3, self.batch_size}):
+            if size <= self.batch_size and not self._runs_alike(self.model, self._batch(size)):
+                self.check_unchanged()
+                raise UnprovableError("what it computes depends on the size of the batch")
+        with torch.enable_grad():
+            if not self._runs_alike(self.model, self._batch(1).requires_grad_()):
+                raise UnprovableError("what it computes depends on whether gradients are on")
+
+    def _check_rows_are_apart(self) -> None:
+        """Every allowed operator passes NaN on, even times zero. So a row among NaNs shows whether it reads them."""
+        size = min(3, self.batch_size)
+        for row in range(size):
+            images = torch.full_like(self._batch(size), torch.nan)
+            images[row] = self.sample[0]
+            if self.model(images)[row].isnan().any():
+                raise UnprovableError("an image's scores are NaN, or depend on the other images of its batch")
+
+    def _export(self) -> Model:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                program = torch.export.export(_AsModule(self.model), (self._batch(1),), strict=False)
+                # This rewrites updates in place as pure operators.
+                pure: Model = program.run_decompositions({}).module()
+                traced = program.module()
+        except Exception as error:  # the model's own code runs here, and may fail in any way
+            raise UnprovableError(f"torch.export cannot trace it ({first_line(error)})") from error
+        if not self._runs_alike(traced, self.sample[:1]):
+            raise UnprovableError("it runs other operators when torch.export traces it")
+        self.check_unchanged()
+        return pure
+
+    def _check_scores(self, graph: Graph) -> None:
+        expected = graph.as_returned(graph(self.sample.double()))
+        for size in 1, self.batch_size:
+            scores = self.model(self._batch(size))[: len(expected)]
+            gap = (scores - expected[: len(scores)]).abs().max()
+            if not gap <= TOLERANCE * expected.abs().max():
+                raise UnprovableError(f"its scores differ from those of its graph by {float(gap):.3g}")

@@ -1,0 +1,131 @@
+"""A model near one image, where most ReLUs never change sign and so are linear.
+
+What is left are the open units: the ReLUs that may change sign, and all smooth activations. The variables are the
+pixels and then the open units' outputs, and each unit's input is a linear function of the variables before it.
+Tensors here have a row for each variable or unit and the batch last, which suits sparse products.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seawall.proofs.activations import Lines
+from seawall.proofs.affine import Interval
+from seawall.proofs.graph import VALUE_WORK
+from seawall.proofs.sparse import Sparse
+from seawall.threats.threat import Threat
+
+# The values in one working tensor. A CPU is fastest when a step's tensors stay in its cache.
+CPU_BATCH_VALUES, GPU_BATCH_VALUES = 2**18, 2**24
+
+
+class Objective(NamedTuple):
+    """Linear functions of the variables, to be bounded from below."""
+
+    weights: Tensor  # (variables, batch)
+    bias: Tensor  # (batch,)
+
+    def select(self, which: Tensor) -> "Objective":
+        return Objective(self.weights.index_select(1, which), self.bias[which])
+
+    def float(self) -> "Objective":
+        return Objective(self.weights.float(), self.bias.float())
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The open units of one depth. As deployed, their inputs are within `slack` of `weights @ variables + bias`."""
+
+    units: slice
+    weights: Sparse
+    transposed: Sparse
+    bias: Tensor
+    slack: Tensor
+
+    def float(self) -> "Layer":
+        return Layer(self.units, self.weights.float(), self.transposed.float(), self.bias.float(), self.slack.float())
+
+
+@dataclass(frozen=True)
+class ReducedNetwork:
+    image: Tensor  # a batch of one
+    threat: Threat
+    layers: tuple[Layer, ...]
+    # Each of these is (units, 1).
+    inputs: Interval
+    lines: Lines
+    is_relu: Tensor  # 1.0 or 0.0
+
+    @staticmethod
+    def of_pixels(image: Tensor, threat: Threat) -> "ReducedNetwork":
+        none = image.new_zeros(0, 1)
+        return ReducedNetwork(image, threat, (), Interval(none, none), Lines(none, none, none, none), none)
+
+    @property
+    def pixels(self) -> int:
+        return self.image.numel()
+
+    @property
+    def units(self) -> int:
+        return len(self.is_relu)
+
+    @property
+    def work(self) -> int:
+        """About the work of one bound, in multiplications."""
+        entries = sum(len(layer.weights.values) for layer in self.layers)
+        return 2 * entries + VALUE_WORK * (2 * self.pixels + 4 * self.units)
+
+    @property
+    def batch_size(self) -> int:
+        values = CPU_BATCH_VALUES if self.image.is_cpu else GPU_BATCH_VALUES
+        return min(max(values // (self.pixels + self.units) // 16, 1), values // 2**14) * 16
+
+    @cached_property
+    def single(self) -> "ReducedNetwork":
+        """In float32, for searching. Nothing is proved with it."""
+        return replace(
+            self,
+            image=self.image.float(),
+            layers=tuple(layer.float() for layer in self.layers),
+            inputs=Interval(*(part.float() for part in self.inputs)),
+            lines=Lines(*(part.float() for part in self.lines)),
+            is_relu=self.is_relu.float(),
+        )
+
+    def with_layer(
+        self, *, weights: Sparse, bias: Tensor, slack: Tensor, inputs: Interval, lines: Lines, is_relu: Tensor
+    ) -> "ReducedNetwork":
+        def joined(old: Tensor, new: Tensor) -> Tensor:
+            return torch.cat([old, new[:, None]])
+
+        units = slice(self.units, self.units + len(bias))
+        return replace(
+            self,
+            layers=(*self.layers, Layer(units, weights, weights.transposed(self.pixels + self.units), bias, slack)),
+            inputs=Interval(*map(joined, self.inputs, inputs)),
+            lines=Lines(*map(joined, self.lines, lines)),
+            is_relu=joined(self.is_relu, is_relu),
+        )
+
+    def as_images(self, columns: Tensor) -> Tensor:
+        return torch.unflatten(columns[: self.pixels].T, 1, self.image.shape[1:])
+
+    def value_and_gradient(self, objective: Objective, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Exact for ReLUs. A smooth unit is taken to lie midway between its lines."""
+        variables = torch.empty_like(objective.weights)
+        variables[: self.pixels] = images.flatten(1).T
+        outputs, smooth, slopes = variables[self.pixels :], 1 - self.is_relu, []
+        smooth_slope = smooth * (self.lines.lower_slope + self.lines.upper_slope) / 2
+        smooth_offset = smooth * (self.lines.lower_offset + self.lines.upper_offset) / 2
+        for layer in self.layers:
+            inputs = (layer.weights @ variables).add_(layer.bias[:, None])
+            slopes.append(inputs.sign().relu_().mul_(self.is_relu[layer.units]).add_(smooth_slope[layer.units]))
+            torch.addcmul(smooth_offset[layer.units], slopes[-1], inputs, out=outputs[layer.units])
+        gradient = objective.weights.clone()
+        for layer, slope in zip(reversed(self.layers), reversed(slopes), strict=True):
+            earlier = layer.transposed @ (gradient[self.pixels :][layer.units] * slope)
+            gradient[: len(earlier)] += earlier
+        return (objective.weights * variables).sum(0) + objective.bias, self.as_images(gradient)

@@ -1,0 +1,217 @@
+"""Recording the operators that one real call of a model runs. That takes about as long as the call."""
+
+import random
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from seawall.proofs.errors import UnprovableError
+
+Model = Callable[[Tensor], Tensor]
+
+# Bounds take about 30 bytes for each of these. No network of this size has been proved robust.
+MOST_WEIGHTS = 20_000_000
+MOST_VALUES = 12_000_000
+MOST_CALLS = 20_000
+# These read a tensor's shape, and none of its values.
+BLANKS = {"empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
+EMPTIES = {"empty", "empty_like", "new_empty"}
+VALUE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# These hand values to Python without running an operator.
+EXITS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.data_ptr}
+RANDOM = "it draws random numbers, as dropout does when it is left on"
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A tensor that depends on the image. The pixels have number 0, and the result of `calls[i]` has `i + 1`."""
+
+    number: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str  # of the operator; an update in place has the name of its pure form
+    operator: OpOverload
+    arguments: dict[str, Any]  # all of them, by name; a plain tensor is a constant
+    position: int  # among the operator's results
+    result: Variable
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, Variable)]
+
+
+@dataclass(frozen=True)
+class Trace:
+    pixels: Variable
+    calls: list[Call]
+    output: Variable | None  # None if no recorded path leads from the pixels to the scores
+    scores: Tensor
+    # Memory was changed through one tensor and read through another, so `calls` does not tell the whole story.
+    aliased: bool
+
+    def needed(self) -> list[Call]:
+        """The calls that the scores may depend on."""
+        if self.aliased or self.output is None:
+            return self.calls
+        wanted = {self.output.number}
+        for call in reversed(self.calls):
+            if call.result.number in wanted:
+                wanted.update(variable.number for variable in call.variables)
+        return [call for call in self.calls if call.result.number in wanted]
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _named(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    schema = operator._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, pixels: Tensor) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.rows, self.aliased = len(pixels), False
+        # The model may catch an exception, so the cause is kept as well as raised.
+        self.refusal: str | None = None
+        self.variables: dict[int, tuple[Variable, Tensor]] = {}  # by id; holding the tensor keeps that id its own
+        self.written: dict[int, int] = {}  # for each piece of memory, the variable that was last written to it
+        self.constants: dict[int, int] = {}  # the size of each piece of memory that was read as a constant
+        self.values = 0
+        self.bind(pixels, 0)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise the first call imports the compiler, which takes seconds."""
+        return False
+
+    def bind(self, tensor: Tensor, number: int) -> Variable:
+        variable = Variable(number, tuple(tensor.shape), tensor.dtype)
+        self.variables[id(tensor)] = variable, tensor
+        if _memory(tensor) not in self.written:
+            self.written[_memory(tensor)] = number
+            self.values += tensor.numel()
+        return variable
+
+    def read(self, tensor: Tensor) -> Variable | Tensor:
+        if _memory(tensor) not in self.written or not tensor.numel():
+            return tensor
+        variable, _ = self.variables.get(id(tensor), (Variable(-1, tuple(tensor.shape), tensor.dtype), tensor))
+        self.aliased |= variable.number < self.written[_memory(tensor)]
+        return variable
+
+    def refuse(self, cause: str) -> None:
+        self.refusal = self.refusal or cause
+        raise UnprovableError(self.refusal)
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name, given = func.overloadpacket.__name__.removesuffix("_"), _named(func, args, kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags and given.get("dropout_p") != 0:
+            self.refuse(RANDOM)
+        writes = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
+        changed = _tensors([given[each] for each in writes])
+        self.aliased |= any(_memory(tensor) in self.constants for tensor in changed)
+        arguments = given if name in BLANKS else tree_map_only(Tensor, self.read, given)
+        if not any(isinstance(leaf, Variable) for leaf in tree_leaves(arguments)):
+            # Fresh memory holds anything, which would make each call look different.
+            return func(*args, **kwargs).zero_() if name in EMPTIES else func(*args, **kwargs)
+        if VALUE_TAGS & set(func.tags) and name != "index":
+            self.refuse("it reads the image's values in Python, as a branch on the data or `.item()` does")
+        arguments |= {each: tree_map_only(Tensor, Tensor.clone, arguments[each]) for each in writes}
+        self.constants |= {_memory(tensor): tensor.numel() for tensor in _tensors(arguments) if tensor.numel()}
+        results = func(*args, **kwargs)
+        self.written |= {_memory(tensor): len(self.calls) + 1 for tensor in changed}
+        for position, tensor in enumerate(_tensors(results)):
+            self.calls.append(Call(name, func, arguments, position, self.bind(tensor, len(self.calls) + 1)))
+        self._check_size()
+        return results
+
+    def _check_size(self) -> None:
+        if self.values > MOST_VALUES * self.rows:
+            self.refuse(f"it is too large: it computes more than {MOST_VALUES:,} values for one image")
+        if len(self.calls) > MOST_CALLS:
+            self.refuse(f"it is too large: it runs more than {MOST_CALLS:,} operators")
+        if sum(self.constants.values()) > MOST_WEIGHTS:
+            self.refuse(f"it is too large: it has more than {MOST_WEIGHTS:,} weights")
+
+
+class _ExitWatcher(TorchFunctionMode):
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in EXITS and _memory(args[0]) in self.recorder.written:
+            self.recorder.refuse("it takes the image's values out of PyTorch, as NumPy code or ONNX Runtime does")
+        return func(*args, **(kwargs or {}))
+
+
+def _random_states() -> tuple[Any, bytes, Any]:
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), rest
+
+
+def record(model: Model, images: Tensor) -> Trace:
+    """Constants are the model's own tensors, not copies. With gradients on, they lead back to its parameters."""
+    pixels, states = images.clone(memory_format=torch.contiguous_format), _random_states()
+    recorder = _Recorder(pixels)
+    first = recorder.variables[id(pixels)][0]
+    try:
+        with _ExitWatcher(recorder), recorder:
+            scores = model(pixels)
+    finally:
+        if recorder.refusal:
+            raise UnprovableError(recorder.refusal) from None
+    if _random_states() != states:
+        raise UnprovableError(RANDOM)
+    output = recorder.read(scores)
+    return Trace(first, recorder.calls, output if isinstance(output, Variable) else None, scores, recorder.aliased)
+
+
+# Whether these run depends on the layout of memory or on the gradient mode, and none of them moves a value.
+RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "clone", "alias", "detach", "_to_copy"}
+# Their arguments include sizes, which grow with the batch.
+SIZED = {"expand", "repeat", "as_strided"}
+
+
+def _checksum(constant: Tensor) -> int:
+    # A constant may be repeated for each image of the batch.
+    if constant.ndim and bool((constant == constant[:1]).all()):
+        constant = constant[:1]
+    wide = constant.detach().to("cpu", torch.promote_types(constant.dtype, torch.float32))
+    return zlib.crc32(wide.numpy().tobytes())
+
+
+def fingerprint(trace: Trace) -> Iterator[Any]:
+    """Equal for two calls that ran the same operators on the same constants, whatever their batch sizes."""
+    names, steps = {-1: -1, 0: 0}, 0
+    for call in trace.needed():
+        if call.name in RESHAPES and call.result.dtype == call.variables[0].dtype:
+            names[call.result.number] = names[call.variables[0].number]
+            continue
+        steps += 1
+        names[call.result.number] = steps
+        arguments = call.variables if call.name in SIZED else tree_map_only(Tensor, _checksum, call.arguments)
+        yield call.name, call.position, tree_map_only(Variable, lambda variable: names[variable.number], arguments)
+    yield trace.output and names[trace.output.number]

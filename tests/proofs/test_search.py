@@ -1,0 +1,182 @@
+"""The search against exact answers."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from oracle import EPS, linear_case
+from scipy.optimize import Bounds, LinearConstraint, milp
+from torch import nn
+
+from seawall.proofs import branching, capture, crown
+from seawall.proofs.cheap import Allowance
+from seawall.proofs.crown import Reducer
+from seawall.proofs.intervals import interval_margins
+from seawall.proofs.lowering import lower
+from seawall.proofs.prover import Prover, Rounds, Seconds
+from seawall.proofs.search import ImageSearch
+from seawall.proofs.tracing import record
+from seawall.threats.catalogue import make_threat
+from seawall.threats.linf import Linf
+
+EVERYTHING = Allowance(per_image=float("inf"))
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_the_cheap_bounds_are_exact_on_a_linear_model(norm):
+    case = linear_case()
+    proved = Prover(case.model, case.x, batch_size=16).bound(case.x, case.y, make_threat(norm, EPS[norm]))
+    certified, leads = proved.sum(1) == proved.shape[1] - 1, case.worst_lead(norm)
+    clear = leads.abs() > 1e-3
+    assert 0 < certified.sum() < len(certified)
+    assert torch.equal(certified[clear], leads[clear] > 0)
+    assert not certified[leads <= 0].any()
+
+
+@pytest.mark.parametrize("threshold", [0.0, 0.5])
+def test_a_single_output_is_compared_with_its_threshold(threshold):
+    def model(x):
+        logit = 4 * x.flatten(1).mean(1, keepdim=True) - 2
+        return logit.sigmoid() if threshold else logit
+
+    images = torch.tensor([0.1, 0.39, 0.41, 0.59, 0.61, 0.9, 0.9]).view(-1, 1, 1, 1).expand(-1, 1, 2, 2)
+    labels = torch.tensor([0, 0, 0, 1, 1, 1, 0])
+    proved = Prover(model, images, batch_size=4, threshold=threshold).bound(images, labels, Linf(0.1))
+    assert proved.any(1).tolist() == [True, True, False, False, True, True, False]
+
+
+def tiny_network(seed, width=10):
+    torch.manual_seed(seed)
+    layers = [nn.Linear(6, width), nn.Linear(width, width), nn.Linear(width, 2)]
+    for layer in layers:
+        nn.init.kaiming_normal_(layer.weight)
+    return nn.Sequential(nn.Flatten(), layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2]), torch.rand(1, 1, 2, 3)
+
+
+def exact_margin(model, image, eps):
+    """The least of score 0 minus score 1. The variables are the pixels, each ReLU's output, and each one's sign."""
+    *hidden, last = [
+        (layer.weight.detach().double().numpy(), layer.bias.detach().double().numpy()) for layer in model[1::2]
+    ]
+    pixels, units, big = image.numel(), sum(len(bias) for _, bias in hidden), 40
+    eye, constraints, start = np.eye(pixels + 2 * units), [], pixels
+    before = eye[:pixels]
+    for weight, bias in hidden:
+        outputs, signs = eye[start : start + len(bias)], eye[start + units : start + units + len(bias)]
+        constraints += [
+            LinearConstraint(outputs - weight @ before, lb=bias),
+            LinearConstraint(outputs - weight @ before + big * signs, ub=bias + big),
+            LinearConstraint(outputs - big * signs, ub=0),
+        ]
+        before, start = outputs, start + len(bias)
+    x = image.flatten().numpy()
+    box = Bounds(
+        np.r_[(x - eps).clip(0), np.zeros(2 * units)], np.r_[(x + eps).clip(max=1), [big] * units, [1] * units]
+    )
+    cost, whole = (last[0][0] - last[0][1]) @ before, np.r_[np.zeros(pixels + units), np.ones(units)]
+    solved = milp(cost, constraints=constraints, bounds=box, integrality=whole, options={"mip_rel_gap": 1e-7})
+    return solved.fun + last[1][0] - last[1][1]
+
+
+def with_margin(seed, margin, eps=0.35):
+    model, image = tiny_network(seed)
+    model[-1].bias.data[0] += margin - exact_margin(model, image, eps)
+    return model, image, Linf(eps)
+
+
+@torch.no_grad()
+def searched(model, image, threat, attack=True):
+    def predict(points):
+        return model(points).argmax(1) if attack else torch.zeros(len(points), dtype=torch.long)
+
+    search = ImageSearch(lower(record(model, image)), image, 0, threat, predict)
+    list(itertools.islice(search.rounds(torch.tensor([1]), keep_order=False), 60))
+    return search
+
+
+def test_branch_and_bound_agrees_with_an_exact_solver():
+    branches = []
+    for seed in range(8):
+        model, image, threat = with_margin(seed, 0.01)
+        search = searched(model, image, threat)
+        assert search.proved[1]
+        branches.append(search.branches)
+
+        model[-1].bias.data[0] -= 0.0101
+        assert not searched(model, image, threat, attack=False).proved.any()
+
+        model[-1].bias.data[0] -= 0.03
+        found = searched(model, image, threat).counterexample[None]
+        assert model(found).argmax() == 1
+        assert threat.contains(image, found)
+    assert sum(count > 1 for count in branches) >= 4
+
+
+@pytest.fixture(scope="module")
+def needs_branches():
+    model, image, threat = with_margin(1, 0.01)
+    return Prover(model, image, batch_size=4), image, threat
+
+
+def test_a_count_of_rounds_repeats_what_a_clock_allowed(needs_branches):
+    prover, image, threat = needs_branches
+    assert not prover.bound(image, torch.tensor([0]), threat, allowance=EVERYTHING).any()
+    whole = prover.search(image[0], 0, threat, Seconds(60))
+    assert whole.proved.tolist() == [False, True]
+    assert prover.search(image[0], 0, threat, whole.rounds).proved[1]
+
+    ticks = itertools.count()
+    cut = prover.search(image[0], 0, threat, Seconds(whole.rounds.count, clock=ticks.__next__))
+    again = prover.search(image[0], 0, threat, cut.rounds)
+    assert 0 < cut.branches == again.branches < whole.branches
+    assert not (cut.proved | again.proved).any()
+    assert torch.equal(cut.starts, again.starts)
+    assert threat.contains(image, cut.starts).all()
+    assert cut.start_rivals.unique().tolist() == [1]
+    assert not prover.search(image[0], 0, threat, Rounds(0)).proved.any()
+
+
+@pytest.mark.parametrize(("module", "limit", "value"), [(branching, "MOST_BYTES", 500), (crown, "MOST_ENTRIES", 10)])
+def test_a_search_that_runs_out_of_memory_ends_without_a_proof(needs_branches, monkeypatch, module, limit, value):
+    prover, image, threat = needs_branches
+    monkeypatch.setattr(module, limit, value)
+    result = prover.search(image[0], 0, threat, Rounds(1000))
+    assert not result.proved.any()
+    assert result.rounds.count < 30
+
+
+def test_a_bound_that_float64_does_not_confirm_closes_no_branch(needs_branches, monkeypatch):
+    prover, image, threat = needs_branches
+    monkeypatch.setattr(branching, "confirm", lambda network, margins, *_: margins.bias * torch.nan)
+    assert not prover.search(image[0], 0, threat, Rounds(30)).proved.any()
+
+
+def test_only_the_open_pairs_are_worked_on(case):
+    prover, threat = Prover(case.model, case.x, batch_size=16), Linf(EPS["linf"])
+    every = prover.bound(case.x, case.y, threat)
+    some = torch.rand(every.shape, generator=torch.Generator().manual_seed(0)) < 0.5
+    assert torch.equal(prover.bound(case.x, case.y, threat, some), every & some)
+    row = int(every.sum(1).argmax())
+    rivals = every[row].nonzero()[:2, 0].tolist()
+    result = prover.search(case.x[row], int(case.y[row]), threat, Rounds(5), rivals)
+    assert result.proved.nonzero()[:, 0].tolist() == rivals
+
+
+def test_hopeless_bounds_stop_early_and_never_export(monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Flatten(), nn.LazyLinear(10)
+    )
+    images = torch.rand(200, 3, 20, 20)
+    labels, bounded, reduced = model(images).argmax(1), [], []
+    monkeypatch.setattr(capture.Capture, "_export", lambda _: pytest.fail("exported"))
+    monkeypatch.setattr("seawall.proofs.cheap.interval_margins", counted(bounded))
+    monkeypatch.setattr("seawall.proofs.cheap.Reducer", lambda *given: reduced.append(1) or Reducer(*given))
+    assert not Prover(model, images, batch_size=16).bound(images, labels, Linf(0.3)).any()
+    assert 0 < sum(bounded) < 100
+    assert len(reduced) == 1
+
+
+def counted(sizes):
+    return lambda graph, images, *rest: sizes.append(len(images)) or interval_margins(graph, images, *rest)
