@@ -19,11 +19,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision import datasets, transforms
 
 import seawall
-from seawall.api.catalogue import RECIPES
 from seawall.api.predict import predict
 from seawall.data.images import from_arrays
 from seawall.data.sources import load_test
-from seawall.defences.catalogue import find_section
+from seawall.defences.catalogue import find_section, registry
 from seawall.report.comparison import write_comparison
 from seawall.report.pages import audit_page
 from seawall.report.tables import Table
@@ -150,7 +149,7 @@ class Bench:
         """The floor is the model's own forward and backward pass on one batch."""
         large = from_arrays(torch.rand(1000, 3, 32, 32), torch.arange(1000) % 100)
         photos = from_arrays(torch.rand(16, 3, 224, 224), torch.arange(16) % 2)
-        cases = [(name, "28 pixels", self.test, {}) for name in RECIPES]
+        cases = [(name, "28 pixels", self.test, {}) for name in registry().recipes]
         cases += [("ecoc", "64 bits, 100 classes", large, {"bits": 64}), ("trades", "224 pixels", photos, {})]
         for name, size, images, settings in cases:
             adversarial = {"eps": EPS} if "advt" in name or name in ("pgd-at", "trades") else {}

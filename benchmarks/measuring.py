@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 
-from seawall.api.train import make_plan
+from seawall.defences.catalogue import registry
 from seawall.runtime.devices import workers
+from seawall.training.config import configure
 from seawall.training.loop import Trainer
 
 
@@ -45,14 +46,14 @@ def timed(job: Callable[[], object]) -> tuple[object, float]:
 
 def stepper(recipe, images, settings, weights=None, device="cpu") -> Callable[[], None]:
     """One step of a recipe's first phase, in our loop."""
-    plan = make_plan(recipe, "", images, False, settings, seed=0)
-    model, phase = plan.build(), plan.phases()[0]
+    config = configure(recipe, images, registry(), settings=settings)
+    model, phase = config.build(), config.phases()[0]
     if weights:
         model.load_state_dict(weights)
     trainer = Trainer(phase.part(model).to(device), phase, images, seed=0)
 
     def step():
-        with workers(trainer.team.jobs, trainer.device) as mapper:
+        with workers(trainer.parallel.jobs, trainer.device) as mapper:
             trainer.advance(mapper)
 
     step.model, step.batch_size = trainer.model, phase.schedule.batch_size

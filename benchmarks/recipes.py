@@ -79,9 +79,14 @@ def main():
     measured = {name: measure(name, options.work) for name in options.only}
     rows = [
         (
-            *(name, f"{read_run(options.work / 'runs' / name.replace(' ', '-')).plan.recipe.schedule.epochs:g}"),
-            *(f"{seconds / 60:.1f}", wording.percent(clean), wording.percent(result.robust_accuracy)),
-            *(wording.span(result.interval), f"{result.images:,}", wording.standing(result)),
+            name,
+            f"{read_run(options.work / 'runs' / name.replace(' ', '-')).plan.settings['epochs']:g}",
+            f"{seconds / 60:.1f}",
+            wording.percent(clean),
+            wording.percent(result.robust_accuracy),
+            wording.span(result.interval),
+            f"{result.images:,}",
+            wording.standing(result),
         )
         for name, (result, seconds, clean) in measured.items()
     ]

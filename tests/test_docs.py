@@ -44,7 +44,9 @@ def test_links_lead_to_files(page):
     assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("folder", sorted(ROOT.glob("tests/stored/*/*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "folder", sorted(path.parent for path in ROOT.glob("tests/stored/*/*/audit")), ids=lambda path: path.name
+)
 def test_a_stored_run_still_gives_its_stored_audit(folder):
     found = seawall.verify(seawall.load_audit(folder / "audit"), seawall.load(folder / "run"))
     assert found.problems == []

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 import seawall
-from seawall.api.catalogue import RECIPES
 from seawall.api.demo import MODELS, demo
+from seawall.defences.catalogue import registry
 
 
 def test_help_does_not_import_torch():
@@ -94,7 +94,7 @@ def test_codes_writes_a_matrix_that_it_can_read(cli, tmp_path):
 
 
 def test_recipes_lists_each_recipe_and_its_settings(cli):
-    assert [line.split()[0] for line in cli("recipes")[1].splitlines()] == list(RECIPES)
+    assert [line.split()[0] for line in cli("recipes")[1].splitlines()] == list(registry().recipes)
     assert re.search(r"epochs +1000\n", cli("recipes", "ecoc", "--paper", "--data", "cifar10")[1])
 
 

@@ -1,11 +1,15 @@
 import csv
+import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
 from seawall.experiments import ecoc_setup
-from seawall.experiments.lab import Lab
+from seawall.experiments import workspace as workspace_module
 from seawall.experiments.reproduce import EXPERIMENTS
+from seawall.experiments.workspace import ModelSpec, Workspace
+from seawall.runtime.manifest import MANIFEST
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +40,11 @@ def test_a_second_call_trains_and_attacks_nothing(cli, out):
 
 
 def test_the_paper_scale_has_the_papers_settings(out):
-    lab = Lab(out, "paper", "sample", torch.device("cpu"))
-    plans = [lab.plan(trainee).recipe for trainee in EXPERIMENTS["ecoc-table4"].trainees(lab)]
-    assert [recipe.method.attack_steps for recipe in plans] == [2, 5, 2, 5, 10]
+    workspace = Workspace(out, "paper", "sample", torch.device("cpu"))
+    plans = [workspace.config(spec).recipe for spec in EXPERIMENTS["ecoc-table4"].specs(workspace)]
+    assert [recipe.objective.adversary.steps for recipe in plans] == [2, 5, 2, 5, 10]
     for recipe in plans:
-        assert (recipe.architecture.network, recipe.architecture.width, recipe.method.step_size) == ("table5", 1, 1 / 3)
+        assert (recipe.network, recipe.width, recipe.objective.adversary.step_size) == ("table5", 1, 1 / 3)
         assert (recipe.schedule.epochs, recipe.schedule.batch_size, recipe.schedule.lr) == (60, 100, 1e-5)
     size = ecoc_setup.SIZES["paper"]
     assert (size.images, size.attacks.pgd_steps, size.attacks.carlini_wagner.steps) == (2000, 200, 1000)
@@ -51,3 +55,48 @@ def test_an_estimate_writes_nothing(cli, tmp_path):
     assert status == 0
     assert "3 models that have yet to be trained" in printed
     assert not list(tmp_path.iterdir())
+
+
+def test_every_setting_of_the_papers_scale_has_an_effect(out):
+    workspace = Workspace(out, "paper", "sample", torch.device("cpu"))
+    specs = {spec.name: spec for experiment in EXPERIMENTS.values() for spec in experiment.specs(workspace)}
+    names = {workspace.config(spec).plan.name for spec in specs.values() if not spec.backbone}
+    assert names >= {"simple", "ensemble", "ecoc", "pgd-at", "odenet", "tisode", "sodef"}
+
+
+def test_a_measurement_is_made_again_when_anything_that_decides_it_changes(tmp_path, monkeypatch):
+    workspace, counts = Workspace(tmp_path, "smoke", "sample", torch.device("cpu")), iter(range(9))
+    spec = ModelSpec("tiny", "simple", {"network": "cnn", "width": 0.1, "epochs": 0.02, "checks": 1})
+
+    def measured(spec=spec, eps=0.1):
+        return workspace.measured(spec, "count", lambda model: next(counts), depends_on=eps)
+
+    assert [measured(), measured(), measured(eps=0.2), measured()] == [0, 0, 1, 2]
+    workspace.test = replace(workspace.test, labels=workspace.test.labels.flip(0))
+    assert measured() == 3
+    monkeypatch.setattr(workspace_module, "__version__", "99")
+    assert measured() == 4
+    shutil.rmtree(workspace.folder(spec))
+    assert measured(spec.with_settings(lr=0.1)) == 5
+
+
+def test_a_folder_that_merely_has_runs_is_refused(cli, tmp_path):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "ecoc-figure1-smoke-sample.csv").write_text("mine")
+    status, _, error = cli("reproduce", "ecoc-figure1", "--out", tmp_path, "--scale", "smoke")
+    assert (status, "not empty" in error) == (2, True)
+    assert (tmp_path / "ecoc-figure1-smoke-sample.csv").read_text() == "mine"
+
+
+def test_an_edited_table_is_never_replaced_and_a_folder_without_a_manifest_is_taken_up(cli, out):
+    line = "reproduce", "sodef-figure1", "--out", out, "--scale", "smoke"
+    assert cli(*line)[0] == 0
+    table = out / "sodef-figure1-smoke-sample.md"
+    written = table.read_text()
+    table.write_text("my notes")
+    assert "in the way" in cli(*line)[2]
+    assert table.read_text() == "my notes"
+    table.write_text(written)
+    (out / MANIFEST).unlink()
+    shutil.rmtree(out / "measurements")
+    assert cli(*line)[0] == 0

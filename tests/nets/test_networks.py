@@ -9,13 +9,17 @@ from torch.nn import functional
 
 import seawall
 from seawall.attacks.blur import Blur
+from seawall.defences.baselines.voting import VotingEnsemble
+from seawall.defences.ecoc.architecture import OutputCode
+from seawall.defences.ecoc.objectives import Hinge
 from seawall.models.guard import ModelGuard
 from seawall.nets.frozen import frozen
 from seawall.nets.spectral import spectral_conv2d
 from seawall.nets.table5 import Table5
 from seawall.runtime.seeds import seeded
-from seawall.training.architecture import Architecture, Inputs, build
-from seawall.training.objectives import Batch, Hinge
+from seawall.training.architecture import SingleNetwork
+from seawall.training.networks import Inputs, Networks
+from seawall.training.objectives import Batch
 
 TRUNK = [(1, 2), (1, 2), (2, 1), (1, 1), (1, 1), (2, 1), (1, 1), (1, 1), (2, 1)]
 
@@ -33,10 +37,10 @@ def plain_table5(network, x):
     return torch.cat(outputs, dim=1)
 
 
-def made(kind, code=None, **options):
+def made(architecture):
     with seeded(0):
-        inputs = Inputs((1, 12, 12), tuple("abcd"), (0.0,), (1.0,))
-        return build(Architecture(kind, **options), inputs, code), torch.rand(16, 1, 12, 12), torch.arange(16) % 4
+        networks = Networks(Inputs((1, 12, 12), tuple("abcd"), (0.0,), (1.0,)), "table5")
+        return architecture.resolved(4, seed=0).build(networks), torch.rand(16, 1, 12, 12), torch.arange(16) % 4
 
 
 def assert_same_gradients(first, second, inputs):
@@ -47,7 +51,7 @@ def assert_same_gradients(first, second, inputs):
 @pytest.mark.parametrize("heads", [1, 2, 4])
 def test_ecoc_equals_a_plain_loop(heads):
     code = seawall.design_code(4, 4)
-    model, x, y = made("ecoc", code, heads=heads)
+    model, x, y = made(OutputCode(4, heads))
     x.requires_grad_()
     plain = torch.cat([plain_table5(member.network, x) for member in model.members], dim=1).tanh() @ code.T
     assert len(model.members) == 4 // heads
@@ -57,13 +61,13 @@ def test_ecoc_equals_a_plain_loop(heads):
 
 
 def test_soft_voting_equals_a_plain_loop():
-    model, x, _ = made("voting", members=3)
+    model, x, _ = made(VotingEnsemble(3))
     torch.testing.assert_close(model(x), sum(plain_table5(member, x).softmax(1) for member in model.members))
 
 
 @pytest.mark.parametrize("last_loss", [0.0, 1e9])
 def test_training_follows_equation_one_with_or_without_the_screen(last_loss):
-    model, x, y = made("ecoc", seawall.design_code(4, 4))
+    model, x, y = made(OutputCode(4))
     member = model.members[0]
     with torch.no_grad():
         last = member.network[1].heads[0][-1]
@@ -116,7 +120,7 @@ def test_a_frozen_first_layer_gives_the_same_derivatives(options, layout):
 
 @pytest.mark.parametrize("heads", [1, 2])
 def test_a_borrowed_ecoc_gives_the_same_gradients_even_once_its_weights_change(heads):
-    model, x, y = made("ecoc", seawall.design_code(4, 4), heads=heads)
+    model, x, y = made(OutputCode(4, heads))
     plain = copy.deepcopy(model.eval())
     x.requires_grad_()
     with ModelGuard() as guard:
@@ -142,17 +146,17 @@ def test_the_default_widths_are_the_papers(shape, filters, features):
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 33, 9), (2, 8, 200)])
 def test_any_width_image_size_and_class_count(network, shape):
     inputs = Inputs(shape, tuple("abcdefg"), (0.5,), (0.2,))
-    model = build(Architecture("single", network, width=0.3), inputs, None).eval()
+    model = Networks(inputs, network, width=0.3).make()[0].eval()
     assert model(torch.rand(2, *shape)).shape == (2, 7)
 
 
 def test_heads_must_divide_the_bits():
     with pytest.raises(seawall.InputError, match="must divide"):
-        made("ecoc", seawall.design_code(4, 4), heads=3)
+        made(OutputCode(4, heads=3))
 
 
 def test_blur_changes_gradients_and_never_scores():
-    model, x, _ = made("single")
+    model, x, _ = made(SingleNetwork())
     x.requires_grad_()
     with Blur(1.0):
         blurred = model(x)

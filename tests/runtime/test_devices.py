@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+from training_helpers import few_members
 
 import seawall
 from seawall.attacks import engine, losses, presets
@@ -24,7 +25,7 @@ from seawall.threats.catalogue import make_threat
 from seawall.training import loop
 
 # Adam alone, since Muon magnifies the rounding errors of a sum in another order.
-SMALL = {"network": "cnn", "width": 0.15, "bits": 4, "members": 3, "muon_lr": 0, "batch_size": 33, "checks": 1}
+SMALL = {"network": "cnn", "width": 0.15, "muon_lr": 0, "batch_size": 33, "checks": 1}
 JOBS = {
     "members": ("ecoc-indadvt", {}),
     "lone": ("simple", {}),
@@ -33,7 +34,8 @@ JOBS = {
 
 
 def train(recipe, settings, out=None, **options):
-    return seawall.train(recipe, "sample", out, epochs=0.06, settings=SMALL | settings, progress=False, **options)
+    settings = SMALL | few_members(recipe) | settings
+    return seawall.train(recipe, "sample", out, epochs=0.06, settings=settings, progress=False, **options)
 
 
 def audit(run, out):

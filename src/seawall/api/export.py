@@ -8,12 +8,12 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from seawall.data.images import ImageSet
-from seawall.defences.sodef.flow import ADAPTIVE, SOLVERS, Flow
 from seawall.models.about import about
 from seawall.models.adapter import CallOptions, adapted
 from seawall.models.foreign import CLASSES_FILE
@@ -32,6 +32,16 @@ TOLERANCE, ADAPTIVE_TOLERANCE = 1e-3, 5e-2
 Writer = Callable[[torch.export.ExportedProgram, str], tuple[bytes, Classifier]]
 
 
+@runtime_checkable
+class _Unrolls(Protocol):
+    """A layer whose solver must be swapped for plain steps before it can be exported."""
+
+    @property
+    def is_adaptive(self) -> bool: ...
+
+    def unroll(self) -> None: ...
+
+
 def export(model: nn.Module, out: storage.PathLike, *, output: Key = None) -> float:
     """Write the file, once it gives the model's scores. Returns the largest difference that the check saw."""
     writer = look_up("export format", Path(out).suffix.lower(), WRITERS)
@@ -48,8 +58,8 @@ def _convert(model: nn.Module, write: Writer, output: Key) -> tuple[bytes, float
         raise InputError("The model does not say what size its images are. Give a size when you open it.")
     plain = Plain(copy.deepcopy(model), output).cpu()
     batches = [_pictures(count, known.shape) for count in CHECKED_BATCHES]
-    flows = [module for module in plain.modules() if isinstance(module, Flow)]
-    tolerance = ADAPTIVE_TOLERANCE if any(SOLVERS[flow.solver] is ADAPTIVE for flow in flows) else TOLERANCE
+    flows = [module for module in plain.modules() if isinstance(module, _Unrolls)]
+    tolerance = ADAPTIVE_TOLERANCE if any(flow.is_adaptive for flow in flows) else TOLERANCE
     # Borrowing checks that the model takes these images, and puts every module that it calls in eval mode.
     with adapted(plain, ImageSet(batches[-1], torch.zeros(len(batches[-1]))), CallOptions(), seed=0):
         expected = [plain(batch) for batch in batches]

@@ -42,6 +42,8 @@ def audit(
     size: options.Size = None,
     output: options.Output = None,
     backbone: options.Code = None,
+    recipe: options.OwnRecipe = None,
+    network: options.OwnNetwork = None,
     batch_size: Annotated[int | None, Option(help="By default, fitted to the model and the device.")] = None,
     seed: options.Seed = 0,
     device: options.Device = None,
@@ -54,7 +56,7 @@ def audit(
         raise InputError(f"--fail-under takes a share between 0 and 1, such as 0.5, not {fail_under:g}.")
     job = partial(
         _audit,
-        *(Opening(model, weights, mean, std, size, backbone), surrogate or [], device),
+        *(Opening(model, weights, mean, std, size, backbone, recipe, network), surrogate or [], device),
         *(data, _radii(eps), norm, effort, seed),
         out=out,
         n=n,

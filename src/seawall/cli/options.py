@@ -26,6 +26,8 @@ Mean = Annotated[str | None, Option(help="The mean that the model subtracts, suc
 Std = Annotated[str | None, Option(help="The standard deviation that the model divides by.")]
 Size = Annotated[str | None, Option(help="The size to read images at: 224, 96x128, or 1x28x28 for grey.")]
 Code = Annotated[str | None, Option("--backbone", help="For a run that was built on file.py:function: that name.")]
+OwnRecipe = Annotated[str | None, Option("--recipe", help="For a run whose model your own recipe builds: its name.")]
+OwnNetwork = Annotated[str | None, Option("--network", help="For a run that has your own network: its name.")]
 Output = Annotated[str | None, Option(help="The scores' position or name, where the model returns several tensors.")]
 
 
@@ -63,13 +65,23 @@ class Opening:
     std: str | None = None
     size: str | None = None
     backbone: str | None = None
+    recipe: str | None = None
+    network: str | None = None
 
     def open(self, device: str | None) -> "nn.Module":
         from seawall.api.load import load
 
         mean, std = numbers("mean", self.mean), numbers("std", self.std)
         return load(
-            self.source, device, weights=self.weights, mean=mean, std=std, size=shape(self.size), backbone=self.backbone
+            self.source,
+            device,
+            weights=self.weights,
+            mean=mean,
+            std=std,
+            size=shape(self.size),
+            backbone=self.backbone,
+            recipe=self.recipe,
+            network=self.network,
         )
 
 

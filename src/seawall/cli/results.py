@@ -26,6 +26,8 @@ def predict(
     size: options.Size = None,
     output: options.Output = None,
     backbone: options.Code = None,
+    recipe: options.OwnRecipe = None,
+    network: options.OwnNetwork = None,
     device: options.Device = None,
 ) -> None:
     """Classify image files."""
@@ -34,7 +36,9 @@ def predict(
 
     header = "file", "label", "class", "confidence"
     with file_or_stdout(out) as write:
-        found = predict(Opening(model, weights, mean, std, size, backbone).open(device), images, output)
+        found = predict(
+            Opening(model, weights, mean, std, size, backbone, recipe, network).open(device), images, output
+        )
         rows = [(row.file, row.label, row.name, row.confidence) for row in found]
         if as_json or (out and out.suffix.lower() == ".json"):
             write(json.dumps([dict(zip(header, row, strict=True)) for row in rows], indent=1) + "\n")
@@ -73,6 +77,8 @@ def verify(
     model: Annotated[str | None, Option(help="By default the audited model, unless it can run code.")] = None,
     weights: options.Weights = None,
     backbone: options.Code = None,
+    recipe: options.OwnRecipe = None,
+    network: options.OwnNetwork = None,
     device: options.Device = "cpu",
 ) -> None:
     """Check an audit's counterexamples against the model. Exits with status 3 if the figure is not confirmed."""
@@ -91,6 +97,8 @@ def verify(
         mean=stored.get("mean"),
         std=stored.get("std"),
         backbone=backbone,
+        recipe=recipe,
+        network=network,
     )
     found = verify(result, opened)
     rows = [
@@ -113,9 +121,13 @@ def export(
     size: options.Size = None,
     output: options.Output = None,
     backbone: options.Code = None,
+    recipe: options.OwnRecipe = None,
+    network: options.OwnNetwork = None,
 ) -> None:
     """Write a model as one file that runs without seawall."""
     from seawall.api.export import export
 
-    difference = export(Opening(model, weights, mean, std, size, backbone).open("cpu"), out, output=output)
+    difference = export(
+        Opening(model, weights, mean, std, size, backbone, recipe, network).open("cpu"), out, output=output
+    )
     show(f"Wrote {out}. Its scores are within {difference:.2g} of the model's.")

@@ -1,6 +1,7 @@
 """Commands that train, or that describe what can be trained."""
 
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,7 +31,7 @@ def demo(
 
 
 def train(
-    recipe: Annotated[str, Argument(help="See `seawall recipes`.")],
+    recipe: Annotated[str, Argument(help="A name from `seawall recipes`, or your own as file.py:function.")],
     data: options.Data,
     out: Annotated[Path, Option(help="The run's folder. Repeat a command to resume it.")],
     epochs: Annotated[float | None, Option(help="May be a fraction.")] = None,
@@ -54,7 +55,10 @@ def train(
         raise InputError("--weights, --mean and --std describe a backbone. Name one with --backbone.")
     job = partial(
         _train,
-        *(Opening(backbone, weights, mean, std) if backbone else None, recipe, data, out),
+        backbone=Opening(backbone, weights, mean, std) if backbone else None,
+        recipe=recipe,
+        data=data,
+        out=out,
         epochs=epochs,
         eps=eps,
         paper=paper,
@@ -71,10 +75,10 @@ def train(
     show(f"Trained {recipe} in {run.seconds:.0f} s, to {accuracy:.1%} on the validation images. The run is in {out}")
 
 
-def _train(backbone: Opening | None, *arguments: Any, **named: Any) -> None:
+def _train(backbone: Opening | None, **named: Any) -> None:
     from seawall.api.train import train
 
-    train(*arguments, backbone=backbone.open("cpu") if backbone else None, **named)
+    train(backbone=backbone.open("cpu") if backbone else None, **named)
 
 
 def reproduce(
@@ -86,16 +90,16 @@ def reproduce(
     device: options.Device = None,
 ) -> None:
     """Reproduce a table or a figure of the papers. Repeat a command to resume it."""
-    from seawall.experiments.reproduce import EXPERIMENTS, estimate, open_lab, reproduce
+    from seawall.experiments.reproduce import EXPERIMENTS, estimate, open_workspace, reproduce
 
     if experiment is None:
         print_table(("", ""), [(name, entry.title) for name, entry in EXPERIMENTS.items()])
         return
-    lab = open_lab(experiment, out, scale, data, device)
+    workspace = open_workspace(experiment, out, scale, data, device)
     if estimate_only:
-        show(estimate(experiment, lab))
+        show(estimate(experiment, workspace))
         return
-    for table in reproduce(experiment, lab):
+    for table in reproduce(experiment, workspace):
         if len(table.rows) <= LONGEST_PRINTED:
             print_table(table.header, table.rows, table.caption)
     show(f"Tables and plots: {out.resolve()}")
@@ -107,14 +111,24 @@ def recipes(
     paper: Paper = False,
 ) -> None:
     """List the recipes, or one recipe's settings."""
-    from seawall.api.catalogue import NAMED_TASKS, RECIPES, describe
+    from seawall.defences.catalogue import registry
+    from seawall.training.config import effective_settings, make_recipe, open_recipe
+    from seawall.training.recipe import NAMED_TASKS
+    from seawall.training.settings import as_typed
 
+    known = registry()
     if name is None:
-        print_table(("", ""), [(key, describe(key)) for key in RECIPES])
+        print_table(("", ""), [(key, _summary(function)) for key, function in known.recipes.items()])
         return
-    recipe = look_up("recipe", name, RECIPES)(look_up("data set", data, NAMED_TASKS).published(paper))
-    show(f"{describe(name)}\n")
-    print_table(("", ""), list(recipe.typed_settings().items()))
+    source, task = open_recipe(name, known), replace(look_up("data set", data, NAMED_TASKS), paper=paper)
+    settings = effective_settings(make_recipe(source, task, known), task.classes, None, known)
+    if summary := _summary(known.recipes[source] if isinstance(source, str) else source):
+        show(f"{summary}\n")
+    print_table(("", ""), [(key, as_typed(value)) for key, value in settings.items()])
+
+
+def _summary(recipe: object) -> str:
+    return (recipe.__doc__ or "").strip().partition("\n")[0]
 
 
 def codes(

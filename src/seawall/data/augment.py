@@ -13,9 +13,17 @@ from seawall.runtime.seeds import uniform
 
 @dataclass(frozen=True)
 class Augmentation:
-    flip: bool = False  # mirror half of the images
-    shift: int = 0  # pad by this many pixels, and crop at random
-    noise: float = 0.0  # move each pixel up or down by this much
+    """The random changes to each batch of training images.
+
+    Attributes:
+        flip: Mirror half of the images.
+        shift: Pad by this many pixels, and crop at random.
+        noise: Move each pixel up or down by this much.
+    """
+
+    flip: bool = False
+    shift: int = 0
+    noise: float = 0.0
 
     def __post_init__(self) -> None:
         if self.shift < 0 or not 0 <= self.noise <= 1:

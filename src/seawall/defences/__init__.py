@@ -1,1 +1,1 @@
-"""The defences, as plain PyTorch modules."""
+"""The defences, one to a folder. `catalogue` finds them."""

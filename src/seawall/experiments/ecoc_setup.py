@@ -6,7 +6,7 @@ from typing import Any
 
 from seawall.attacks.nearest_error import CarliniWagner
 from seawall.auditing.protocols.ecoc_paper import EcocPaper
-from seawall.experiments.lab import RATES, Lab, Trainee
+from seawall.experiments.workspace import RATES, ModelSpec, Workspace
 
 
 @dataclass(frozen=True)
@@ -39,48 +39,58 @@ SIZES = {
 BASELINE = "PGD-trained CNN"
 
 
-def eps(lab: Lab) -> float:
-    return 0.031 if lab.colour else 0.06
+def eps(workspace: Workspace) -> float:
+    return 0.031 if workspace.colour else 0.06
 
 
-def _scaled(lab: Lab, trainee: Trainee) -> Trainee:
-    if lab.scale == "paper":
-        return Trainee(trainee.name, trainee.recipe, trainee.settings, paper=True)
-    return trainee.having(**SIZES[lab.scale].training, flip=lab.colour, noise=0)
+def _scaled(workspace: Workspace, spec: ModelSpec) -> ModelSpec:
+    if workspace.scale == "paper":
+        return ModelSpec(spec.name, spec.recipe, spec.settings, paper=True)
+    return spec.with_settings(**SIZES[workspace.scale].training, flip=workspace.colour, noise=0)
 
 
-def model(lab: Lab, name: str) -> Trainee:
+def model(workspace: Workspace, name: str) -> ModelSpec:
     """SIMPLE, ENSEMBLE6, ECOC(16,4) and so on."""
     numbers = [int(number) for number in re.findall(r"\d+", name)]
     if name.startswith("ECOC"):
-        return _scaled(lab, Trainee(name, "ecoc", {"bits": numbers[0], "heads": numbers[1], "code": "random"}))
-    return _scaled(lab, Trainee(name, "ensemble", {"members": numbers[0]}) if numbers else Trainee(name, "simple"))
+        return _scaled(workspace, ModelSpec(name, "ecoc", {"bits": numbers[0], "heads": numbers[1], "code": "random"}))
+    return _scaled(
+        workspace, ModelSpec(name, "ensemble", {"members": numbers[0]}) if numbers else ModelSpec(name, "simple")
+    )
 
 
-def adversarial_model(lab: Lab, name: str) -> Trainee:
+def adversarial_model(workspace: Workspace, name: str) -> ModelSpec:
     """IndAdvT 2, RegAdvT 10 and so on, with the paper's training attack at every scale."""
     method, steps = name.split()
-    attack = {"attack_steps": int(steps), "step_size": 1 / 3, "linear_attack": False, "eps_warmup": 0}
-    trainee = Trainee(name, f"ecoc-{method.lower()}", {"eps": eps(lab), "bits": 16, "code": "random", **attack})
-    return _scaled(lab, trainee).having(**SIZES[lab.scale].adversarial)
+    attack = {"attack_steps": int(steps), "step_size": 1 / 3, "eps_warmup": 0}
+    if method == "IndAdvT":
+        attack["linear_attack"] = False
+    spec = ModelSpec(name, f"ecoc-{method.lower()}", {"eps": eps(workspace), "bits": 16, "code": "random", **attack})
+    return _scaled(workspace, spec).with_settings(**SIZES[workspace.scale].adversarial)
 
 
-def baseline(lab: Lab, rival: Trainee) -> Trainee:
+def baseline(workspace: Workspace, rival: ModelSpec) -> ModelSpec:
     """A PGD-trained CNN that gets as long to train as its rival took."""
-    settings = {"network": "cnn", "width": 0.1 if lab.scale == "smoke" else 0.5, "eps": eps(lab), "flip": lab.colour}
-    trainee = Trainee(f"{BASELINE}, time of {rival.name}", "pgd-at", settings | RATES | {"checks": 2})
-    return lab.given_time(trainee, lab.seconds(rival))
+    settings = {
+        "network": "cnn",
+        "width": 0.1 if workspace.scale == "smoke" else 0.5,
+        "eps": eps(workspace),
+        "flip": workspace.colour,
+    }
+    spec = ModelSpec(f"{BASELINE}, time of {rival.name}", "pgd-at", settings | RATES | {"checks": 2})
+    return workspace.with_time_budget(spec, workspace.seconds(rival))
 
 
-def label(lab: Lab, example: Trainee, attacked: int, fewer_models: bool) -> str:
+def label(workspace: Workspace, example: ModelSpec, attacked: int, fewer_models: bool) -> str:
     """What the figures were measured on, and what this scale reduces."""
-    words = f"{lab.data_name}, {attacked:,} attacked test images, Linf {eps(lab):g} in pixel units."
-    if lab.scale == "paper":
+    words = f"{workspace.data_name}, {attacked:,} attacked test images, Linf {eps(workspace):g} in pixel units."
+    if workspace.scale == "paper":
         return f"The paper's settings. {words}"
-    recipe, attacks = lab.plan(example).recipe, SIZES[lab.scale].attacks
+    recipe, attacks = workspace.config(example).recipe, SIZES[workspace.scale].attacks
+    fewer = "fewer models; " if fewer_models else ""
     return (
-        f"Reduced scale ({lab.scale}). {words} Reduced: {'fewer models; ' * fewer_models}{recipe.architecture.network} "
-        f"networks of width {recipe.architecture.width:g}; {recipe.schedule.epochs:g} epochs with Muon; "
+        f"Reduced scale ({workspace.scale}). {words} Reduced: {fewer}{recipe.network} "
+        f"networks of width {recipe.width:g}; {recipe.schedule.epochs:g} epochs with Muon; "
         f"{attacks.pgd_steps} PGD steps; C&W with {attacks.carlini_wagner.searches} searches of "
         f"{attacks.carlini_wagner.steps} steps."
     )

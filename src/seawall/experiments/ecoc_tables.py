@@ -8,7 +8,7 @@ from seawall.auditing.result import AuditResult
 from seawall.experiments import ecoc_setup as setup
 from seawall.experiments.ecoc_published import TABLE_2, TABLE_3, TABLE_4, Row
 from seawall.experiments.experiment import Experiment, Outputs, as_published, audited, bar_chart, claims, points
-from seawall.experiments.lab import Lab, Trainee
+from seawall.experiments.workspace import ModelSpec, Workspace
 from seawall.report import wording
 from seawall.report.tables import Table
 
@@ -32,54 +32,60 @@ class PaperTable:
     attacks: tuple[str, ...] = COLUMNS
     image_factor: float = 1  # at the small scale, where cheaper attacks leave time for more images
 
-    def trainees(self, lab: Lab) -> list[Trainee]:
+    def specs(self, workspace: Workspace) -> list[ModelSpec]:
         make = setup.adversarial_model if self.published is TABLE_4 else setup.model
-        return [make(lab, name) for name in self.reduced.get(lab.scale, self.published)]
+        return [make(workspace, name) for name in self.reduced.get(workspace.scale, self.published)]
 
-    def images(self, lab: Lab) -> int:
+    def images(self, workspace: Workspace) -> int:
         return min(
-            len(lab.test), round(setup.SIZES[lab.scale].images * (self.image_factor if lab.scale == "small" else 1))
+            len(workspace.test),
+            round(setup.SIZES[workspace.scale].images * (self.image_factor if workspace.scale == "small" else 1)),
         )
 
-    def passes(self, lab: Lab) -> int:
-        return self.images(lab) * (replace(setup.SIZES[lab.scale].attacks, attacks=self.attacks).most_passes() + 300)
+    def passes(self, workspace: Workspace) -> int:
+        return self.images(workspace) * (
+            replace(setup.SIZES[workspace.scale].attacks, attacks=self.attacks).most_passes() + 300
+        )
 
-    def run(self, lab: Lab) -> Outputs:
-        trainees = {trainee.name: trainee for trainee in self.trainees(lab)}
-        trainees[setup.BASELINE] = setup.baseline(lab, trainees[self.rival])
+    def run(self, workspace: Workspace) -> Outputs:
+        specs = {spec.name: spec for spec in self.specs(workspace)}
+        specs[setup.BASELINE] = setup.baseline(workspace, specs[self.rival])
         rows, audits, bars = [], {}, {}
-        for name, trainee in trainees.items():
-            attacked, ours = self._measure(lab, trainee)
+        for name, spec in specs.items():
+            attacked, ours = self._measure(workspace, spec)
             audits[name] = ours[0]
-            shares = lab.clean_accuracy(trainee), *map(attacked.get, self.attacks)
+            shares = workspace.clean_accuracy(spec), *map(attacked.get, self.attacks)
             rows.append(
-                (name, "ours", *map(points, shares), *map(audited, ours), wording.duration(lab.seconds(trainee)))
+                (name, "ours", *map(points, shares), *map(audited, ours), wording.duration(workspace.seconds(spec)))
             )
             if published := self.published.get(name):
                 rows.append((name, "paper", *as_published(published), *[""] * (len(ours) + 1)))
             strongest = min(share for attack, share in attacked.items() if CW not in attack)
             bars[name] = shares[0] or 0, strongest, ours[0].robust_accuracy
 
-        caption = setup.label(lab, trainees[self.rival], self.images(lab), len(trainees) <= len(self.published))
-        norms = ["audit, Linf"] + ["audit, L2"] * (CW in self.attacks)
+        caption = setup.label(workspace, specs[self.rival], self.images(workspace), len(specs) <= len(self.published))
+        norms = ["audit, Linf"]
         if CW in self.attacks:
-            caption += f" The L2 bound is {paper_threshold(lab.test.shape[0]).eps:g}."
+            norms.append("audit, L2")
+            caption += f" The L2 bound is {paper_threshold(workspace.test.shape[0]).eps:g}."
         caption += f" Clean accuracy is on the whole test set. The paper's rows are on {self.published_on}."
-        figure = bar_chart(lab, bars, ("clean", "the paper's best Linf attack", "our audit"))
+        figure = bar_chart(workspace, bars, ("clean", "the paper's best Linf attack", "our audit"))
         table = Table(("model", "from", "clean", *self.attacks, *norms, "training"), rows, caption)
         return Outputs({"": table, "claims": claims(CLAIMS, audits)}, {"": figure})
 
-    def _measure(self, lab: Lab, trainee: Trainee) -> tuple[dict[str, float], list[AuditResult]]:
-        size, count, eps = setup.SIZES[lab.scale], self.images(lab), setup.eps(lab)
-        paper = lab.audit(
-            trainee, "the paper's attacks", eps, "linf", n=count, protocol=replace(size.attacks, attacks=self.attacks)
+    def _measure(self, workspace: Workspace, spec: ModelSpec) -> tuple[dict[str, float], list[AuditResult]]:
+        size, count, eps = setup.SIZES[workspace.scale], self.images(workspace), setup.eps(workspace)
+        paper = workspace.audit(
+            spec, "the paper's attacks", eps, "linf", n=count, protocol=replace(size.attacks, attacks=self.attacks)
         )
-        threats = {"linf": eps} | ({"l2": paper_threshold(lab.test.shape[0]).eps} if CW in self.attacks else {})
-        ours = [lab.audit(trainee, norm, bound, norm, n=count, effort=size.effort) for norm, bound in threats.items()]
+        threats = {"linf": eps} | ({"l2": paper_threshold(workspace.test.shape[0]).eps} if CW in self.attacks else {})
+        ours = [
+            workspace.audit(spec, norm, bound, norm, n=count, effort=size.effort) for norm, bound in threats.items()
+        ]
         return paper.alone(), ours
 
     def experiment(self, title: str, small: str, paper: str) -> Experiment:
-        return Experiment(title, {"small": small, "paper": paper}, self.trainees, self.passes, self.run)
+        return Experiment(title, {"small": small, "paper": paper}, self.specs, self.passes, self.run)
 
 
 PAIR = "SIMPLE", "ECOC(16,1)"

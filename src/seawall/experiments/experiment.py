@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from seawall.auditing.result import AuditResult
 from seawall.auditing.statistics import paired_difference
-from seawall.experiments.lab import Lab, Trainee
+from seawall.experiments.workspace import ModelSpec, Workspace
 from seawall.report import plots, wording
 from seawall.report.tables import Table
 
@@ -24,9 +24,9 @@ class Outputs:
 class Experiment:
     title: str
     data: Mapping[str, str]  # for the small and the paper scale; the smoke scale runs on the bundled sample
-    trainees: Callable[[Lab], Sequence[Trainee]]
-    passes: Callable[[Lab], int]  # about how many its attacks take for each model, for the time estimate
-    run: Callable[[Lab], Outputs]
+    specs: Callable[[Workspace], Sequence[ModelSpec]]
+    passes: Callable[[Workspace], int]  # about how many its attacks take for each model, for the time estimate
+    run: Callable[[Workspace], Outputs]
 
 
 def points(share: float | None) -> str:
@@ -37,8 +37,8 @@ def as_published(row: Sequence[float | None]) -> list[str]:
     return ["" if value is None else f"{value:.1f}" for value in row]
 
 
-def bar_chart(lab: Lab, bars: Mapping[str, Sequence[float]], series: Sequence[str]) -> Figure:
-    figure, (axes,) = plots.canvas(note=lab.note)
+def bar_chart(workspace: Workspace, bars: Mapping[str, Sequence[float]], series: Sequence[str]) -> Figure:
+    figure, (axes,) = plots.canvas(note=workspace.note)
     plots.draw_bars(axes, bars, series)
     return figure
 

@@ -4,14 +4,16 @@ from pathlib import Path
 
 from seawall.experiments import ecoc_figures, ecoc_tables, sodef_figures, sodef_tables
 from seawall.experiments.experiment import Experiment
-from seawall.experiments.lab import SCALES, Lab, slug
+from seawall.experiments.workspace import SCALES, Workspace, slug
 from seawall.report import plots, wording
 from seawall.report.tables import Table
-from seawall.runtime import storage
 from seawall.runtime.devices import Device, choose_device
 from seawall.runtime.errors import look_up
+from seawall.runtime.outputs import output_folder
 from seawall.runtime.progress import tell
+from seawall.training import runs
 
+SUFFIXES = "md", "tex", "csv", "png"
 EXPERIMENTS: dict[str, Experiment] = {
     name: experiment
     for module in (ecoc_tables, ecoc_figures, sodef_tables, sodef_figures)
@@ -19,45 +21,54 @@ EXPERIMENTS: dict[str, Experiment] = {
 }
 
 
-def open_lab(name: str, out: Path, scale: str, data: str | None, device: Device) -> Lab:
+def open_workspace(name: str, out: Path, scale: str, data: str | None, device: Device) -> Workspace:
     experiment = look_up("experiment", name, EXPERIMENTS)
     look_up("scale", scale, dict.fromkeys(SCALES))
-    if not (out / "runs").is_dir():
-        storage.require_vacant(out)
-    return Lab(out, scale, data or experiment.data.get(scale, "sample"), choose_device(device))
+    return Workspace(out.expanduser(), scale, data or experiment.data.get(scale, "sample"), choose_device(device))
 
 
-def estimate(name: str, lab: Lab) -> str:
+def estimate(name: str, workspace: Workspace) -> str:
     """From a trial step of each model that has yet to be trained."""
     experiment, training, attacking = EXPERIMENTS[name], 0.0, 0.0
     needed = {
-        lab.folder(trainee): trainee
-        for wanted in experiment.trainees(lab)
-        for trainee in (wanted.backbone, wanted)
-        if trainee
+        workspace.folder(spec): spec
+        for wanted in experiment.specs(workspace)
+        for spec in (wanted.backbone, wanted)
+        if spec
     }
-    waiting = [trainee for folder, trainee in needed.items() if not folder.exists()]
-    for trainee in waiting:
-        step, steps = lab.time_step(trainee.backbone or trainee)
-        recipe = lab.plan(trainee.backbone or trainee).recipe
-        if trainee.backbone and not trainee.settings.get("finetune"):
-            steps = len(lab.splits[0]) // recipe.schedule.batch_size  # the backbone sees each image once
+    waiting = [spec for folder, spec in needed.items() if not folder.exists()]
+    for spec in waiting:
+        step, steps = workspace.time_step(spec.backbone or spec)
+        settings = workspace.config(spec.backbone or spec).plan.settings
+        if spec.backbone and not spec.settings.get("finetune"):
+            steps = len(workspace.splits[0]) // settings["batch_size"]  # the backbone sees each image once
         # A training step costs about as much as three passes of an attack, beside those of its own attack.
-        passes = recipe.schedule.batch_size * (3 + 2 * recipe.method.attack_steps * bool(recipe.method.eps))
-        training, attacking = training + step * steps, attacking + experiment.passes(lab) * step / passes
+        passes = settings["batch_size"] * (3 + 2 * settings.get("attack_steps", 0))
+        training, attacking = training + step * steps, attacking + experiment.passes(workspace) * step / passes
     return (
-        f"Estimate on {lab.device}, for the {len(waiting)} models that have yet to be trained: "
+        f"Estimate on {workspace.device}, for the {len(waiting)} models that have yet to be trained: "
         f"{wording.duration(training)} to train them, and up to {wording.duration(attacking)} to attack them."
     )
 
 
-def reproduce(name: str, lab: Lab) -> list[Table]:
-    if lab.scale != "smoke":
-        tell(estimate(name, lab))
-    outputs = EXPERIMENTS[name].run(lab)
-    stem = slug(f"{name} {lab.scale} {lab.data_name}")
-    for key, table in outputs.tables.items():
-        table.write(lab.out, slug(f"{stem} {key}"))
-    for key, figure in outputs.plots.items():
-        storage.write_atomically(lab.out / f"{slug(f'{stem} {key}')}.png", plots.as_png(figure))
+def reproduce(name: str, workspace: Workspace) -> list[Table]:
+    stem = slug(f"{name} {workspace.scale} {workspace.data_name}")
+    files = [f"{stem}{key}.{suffix}" for key in ("", "-*") for suffix in SUFFIXES]
+    with output_folder(workspace.out, "experiment", files=files, adopt=_earlier_outputs) as folder:
+        if workspace.scale != "smoke":
+            tell(estimate(name, workspace))
+        outputs = EXPERIMENTS[name].run(workspace)
+        for key, table in outputs.tables.items():
+            for file, text in table.files(slug(f"{stem} {key}")).items():
+                folder.write(file, text)
+        for key, figure in outputs.plots.items():
+            folder.write(f"{slug(f'{stem} {key}')}.png", plots.as_png(figure))
     return list(outputs.tables.values())
+
+
+def _earlier_outputs(folder: Path) -> dict[str, bool] | None:
+    """The tables and plots in a folder of seawall 0.1.0, which is known by the names of its runs."""
+    if not any(any(folder.glob(f"runs/*-{scale}-*/{runs.RECORD}")) for scale in SCALES):
+        return None
+    patterns = (f"{name}-{scale}-*.{suffix}" for name in EXPERIMENTS for scale in SCALES for suffix in SUFFIXES)
+    return {path.name: False for pattern in patterns for path in folder.glob(pattern) if path.is_file()}

@@ -1,11 +1,11 @@
 """The SODEF paper's models and threats, at each scale."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from seawall.auditing.protocols.autoattack import AutoAttack
 from seawall.auditing.protocols.sodef_paper import SodefPaper
-from seawall.experiments.lab import RATES, Lab, Trainee
+from seawall.experiments.workspace import RATES, ModelSpec, Workspace
 
 PLAIN, ROBUST = "plain", "PGD-trained"
 
@@ -25,12 +25,20 @@ PUBLISHED_BACKBONE = {"network": "torchvision:resnet18", "epochs": 150, "lr": 1e
 SIZES = {
     "paper": Size(10_000, "standard", SodefPaper(), AutoAttack(separately=True), 10_000, PUBLISHED_BACKBONE, {}),
     "small": Size(
-        *(500, "standard", SodefPaper(), AutoAttack(separately=True, iterations=20, queries=500), 100),
+        images=500,
+        effort="standard",
+        attacks=SodefPaper(),
+        autoattack=AutoAttack(separately=True, iterations=20, queries=500),
+        autoattack_images=100,
         backbone={"network": "cnn", "width": 0.5, "epochs": 2, "batch_size": 128, "checks": 1},
         head={"epochs": 3, "checks": 1},
     ),
     "smoke": Size(
-        *(8, "quick", SodefPaper(2), AutoAttack(separately=True, iterations=1, queries=2), 2),
+        images=8,
+        effort="quick",
+        attacks=SodefPaper(2),
+        autoattack=AutoAttack(separately=True, iterations=1, queries=2),
+        autoattack_images=2,
         backbone={"network": "cnn", "width": 0.1, "epochs": 0.3, "batch_size": 64, "checks": 1},
         head={"epochs": 0.3, "checks": 1},
     ),
@@ -54,49 +62,51 @@ ABLATIONS = {
 }
 
 
-def eps(lab: Lab) -> float:
+def eps(workspace: Workspace) -> float:
     """The paper's 0.1 on CIFAR is in normalised units, with a standard deviation of 0.2."""
-    return 0.02 if lab.colour else 0.3 if lab.data_name == "mnist" else 0.06
+    return 0.02 if workspace.colour else 0.3 if workspace.data_name == "mnist" else 0.06
 
 
-def threat_words(lab: Lab) -> str:
-    return f"Linf {eps(lab):g} in pixel units" + ", the paper's 0.1 in normalised units" * lab.colour
+def threat_words(workspace: Workspace) -> str:
+    words = f"Linf {eps(workspace):g} in pixel units"
+    return f"{words}, the paper's 0.1 in normalised units" if workspace.colour else words
 
 
-def backbone(lab: Lab, kind: str = PLAIN) -> Trainee:
-    settings = SIZES[lab.scale].backbone | {"flip": lab.colour}
+def backbone(workspace: Workspace, kind: str = PLAIN) -> ModelSpec:
+    settings = SIZES[workspace.scale].backbone | {"flip": workspace.colour}
     if kind == ROBUST:
-        return Trainee(f"{kind} backbone", "pgd-at", RATES | settings | {"eps": eps(lab)})
-    return Trainee(f"{kind} backbone", "simple", settings)
+        return ModelSpec(f"{kind} backbone", "pgd-at", RATES | settings | {"eps": eps(workspace)})
+    return ModelSpec(f"{kind} backbone", "simple", settings)
 
 
-def model(lab: Lab, name: str, kind: str = PLAIN, frozen: bool = False, **settings: Any) -> Trainee:
+def model(workspace: Workspace, name: str, kind: str = PLAIN, frozen: bool = False, **settings: Any) -> ModelSpec:
     """At the paper's scale, a plain backbone learns along with its head unless it is `frozen`."""
     if name == "no ODE":
-        return backbone(lab, kind)
+        return backbone(workspace, kind)
     recipe, own = HEADS[name]
-    title = " ".join([name, f"on {kind}", *["frozen"] * frozen, *(f"{k} {v}" for k, v in settings.items())])
-    if lab.scale == "paper" and kind == PLAIN and not (frozen or own.get("finetune")):
-        return Trainee(title, recipe, own | settings, paper=True)
-    trainee = Trainee(title, recipe, SIZES[lab.scale].head | own | settings, backbone=backbone(lab, kind))
-    return trainee if lab.scale == "paper" else replace(trainee, name=title.replace(" frozen", ""))
+    # Below the paper's scale every backbone is frozen, so the experiments share their runs.
+    where = f"on {kind} frozen" if frozen and workspace.scale == "paper" else f"on {kind}"
+    title = " ".join([name, where, *(f"{key} {value}" for key, value in settings.items())])
+    if workspace.scale == "paper" and kind == PLAIN and not (frozen or own.get("finetune")):
+        return ModelSpec(title, recipe, own | settings, paper=True)
+    return ModelSpec(title, recipe, SIZES[workspace.scale].head | own | settings, backbone=backbone(workspace, kind))
 
 
-def ablation(lab: Lab, name: str) -> Trainee:
+def ablation(workspace: Workspace, name: str) -> ModelSpec:
     field, output = ABLATIONS[name]
-    head = {"field": field, "output": output, "dimension": len(lab.splits[0].names), "regulariser": "none"}
-    if lab.scale == "paper":
-        return Trainee(name, "sodef", head, paper=True)
+    head = {"field": field, "output": output, "dimension": len(workspace.splits[0].names), "regulariser": "none"}
+    if workspace.scale == "paper":
+        return ModelSpec(name, "sodef", head, paper=True)
     shares = {"finetune": True, "backbone_share": 0, "projection_share": 0, "field_share": 1}
-    return Trainee(name, "sodef", SIZES[lab.scale].backbone | head | shares | {"flip": lab.colour})
+    return ModelSpec(name, "sodef", SIZES[workspace.scale].backbone | head | shares | {"flip": workspace.colour})
 
 
-def label(lab: Lab, attacked: int, threat: str) -> str:
-    words = f"{lab.data_name}, {min(attacked, len(lab.test)):,} attacked test images, {threat}."
-    if lab.scale == "paper":
+def label(workspace: Workspace, attacked: int, threat: str) -> str:
+    words = f"{workspace.data_name}, {min(attacked, len(workspace.test)):,} attacked test images, {threat}."
+    if workspace.scale == "paper":
         return f"The paper's settings, with a ResNet-18 trained here in place of its pretrained networks. {words}"
-    settings = SIZES[lab.scale].backbone
+    settings = SIZES[workspace.scale].backbone
     return (
-        f"Reduced scale ({lab.scale}). {words} Reduced: a {settings['network']} backbone of width "
+        f"Reduced scale ({workspace.scale}). {words} Reduced: a {settings['network']} backbone of width "
         f"{settings['width']:g}, trained for {settings['epochs']:g} epochs; short training of the heads."
     )

@@ -12,8 +12,8 @@ from seawall.auditing.result import AuditResult
 from seawall.experiments import sodef_published as published
 from seawall.experiments import sodef_setup as setup
 from seawall.experiments.experiment import Experiment, Outputs, as_published, audited, bar_chart, claims, points
-from seawall.experiments.lab import Lab, Trainee
 from seawall.experiments.sodef_setup import PLAIN, ROBUST
+from seawall.experiments.workspace import ModelSpec, Workspace
 from seawall.report.tables import Table
 from seawall.threats.linf import Linf
 
@@ -26,7 +26,7 @@ class Entry:
     """One row of a table."""
 
     name: str
-    trainee: Trainee
+    spec: ModelSpec
     published: published.Row | None
     solver: str | None = None  # in place of the one that it was trained with
 
@@ -40,18 +40,18 @@ def _use_solver(solver: str | None, model: nn.Module) -> None:
 class HeadTable:
     """Models under the paper's FGSM and PGD, and under our audit."""
 
-    entries: Callable[[Lab], Sequence[Entry]]
+    entries: Callable[[Workspace], Sequence[Entry]]
     statements: Sequence[tuple[str, str, str]]
     published_on: str = ""
     image_share: float = 1.0  # at the small scale
 
-    def run(self, lab: Lab) -> Outputs:
-        size, eps, rows, bars = setup.SIZES[lab.scale], setup.eps(lab), [], {}
-        count = round(size.images * (self.image_share if lab.scale == "small" else 1))
+    def run(self, workspace: Workspace) -> Outputs:
+        size, eps, rows, bars = setup.SIZES[workspace.scale], setup.eps(workspace), [], {}
+        count = round(size.images * (self.image_share if workspace.scale == "small" else 1))
         audits: dict[str, AuditResult] = {}
-        for entry in self.entries(lab):
+        for entry in self.entries(workspace):
             audit = partial(
-                lab.audit, entry.trainee, eps=eps, norm="linf", n=count, edit=partial(_use_solver, entry.solver)
+                workspace.audit, entry.spec, eps=eps, norm="linf", n=count, edit=partial(_use_solver, entry.solver)
             )
             theirs = audit(f"the paper's attacks {entry.solver or ''}", protocol=size.attacks).alone()
             audits[entry.name] = ours = audit(f"linf {entry.solver or ''}", effort=size.effort)
@@ -59,40 +59,47 @@ class HeadTable:
             if entry.published:
                 rows.append((entry.name, "paper", *as_published(entry.published), ""))
             bars[entry.name] = ours.clean_accuracy, min(theirs.values()), ours.robust_accuracy
-        caption = setup.label(lab, count, setup.threat_words(lab))
-        caption += f" The paper's rows are on {self.published_on}." * bool(self.published_on)
+        caption = setup.label(workspace, count, setup.threat_words(workspace))
+        if self.published_on:
+            caption += f" The paper's rows are on {self.published_on}."
         table = Table(("model", "from", "clean", "FGSM", "PGD", "our audit"), rows, caption)
-        return Outputs({"": table, "claims": claims(self.statements, audits)}, {"": bar_chart(lab, bars, BARS)})
+        return Outputs({"": table, "claims": claims(self.statements, audits)}, {"": bar_chart(workspace, bars, BARS)})
 
     def experiment(self, title: str, data: Mapping[str, str]) -> Experiment:
-        return Experiment(title, data, lambda lab: [entry.trainee for entry in self.entries(lab)], _passes, self.run)
+        return Experiment(
+            title, data, lambda workspace: [entry.spec for entry in self.entries(workspace)], _passes, self.run
+        )
 
 
-def _passes(lab: Lab) -> int:
-    return 400 * setup.SIZES[lab.scale].images
+def _passes(workspace: Workspace) -> int:
+    return 400 * setup.SIZES[workspace.scale].images
 
 
-def _heads(lab: Lab) -> list[Entry]:
-    known = published.HEADS.get(lab.data_name, {})
-    plain = ["no ODE", "ODE", "TisODE", "SODEF", *["SODEF, equation (7)"] * (lab.scale != "paper")]
+def _heads(workspace: Workspace) -> list[Entry]:
+    known = published.HEADS.get(workspace.data_name, {})
+    plain = ["no ODE", "ODE", "TisODE", "SODEF"]
+    if workspace.scale != "paper":
+        plain.append("SODEF, equation (7)")  # at the paper's scale, that is SODEF itself
     return [
-        *(Entry(name, setup.model(lab, name), known.get(name)) for name in plain),
-        *(Entry(f"{name}, {ROBUST}", setup.model(lab, name, ROBUST), None) for name in ("no ODE", "SODEF")),
+        *(Entry(name, setup.model(workspace, name), known.get(name)) for name in plain),
+        *(Entry(f"{name}, {ROBUST}", setup.model(workspace, name, ROBUST), None) for name in ("no ODE", "SODEF")),
     ]
 
 
-def _tuning(lab: Lab) -> list[Entry]:
-    return [Entry(name, setup.model(lab, name, PLAIN, frozen=True), row) for name, row in published.TABLE_3.items()]
+def _tuning(workspace: Workspace) -> list[Entry]:
+    return [
+        Entry(name, setup.model(workspace, name, PLAIN, frozen=True), row) for name, row in published.TABLE_3.items()
+    ]
 
 
-def _ablations(lab: Lab) -> list[Entry]:
-    return [Entry(name, setup.ablation(lab, name), row) for name, row in published.TABLE_5.items()]
+def _ablations(workspace: Workspace) -> list[Entry]:
+    return [Entry(name, setup.ablation(workspace, name), row) for name, row in published.TABLE_5.items()]
 
 
-def _solvers(lab: Lab) -> list[Entry]:
+def _solvers(workspace: Workspace) -> list[Entry]:
     # Half a unit of time keeps the test's fixed-step solvers short.
-    trainee = setup.model(lab, "SODEF", time=0.5) if lab.scale == "smoke" else setup.model(lab, "SODEF")
-    return [Entry(solver, trainee, published.TABLE_8.get(solver), solver) for solver in ("fitted", *published.TABLE_8)]
+    spec = setup.model(workspace, "SODEF", time=0.5) if workspace.scale == "smoke" else setup.model(workspace, "SODEF")
+    return [Entry(solver, spec, published.TABLE_8.get(solver), solver) for solver in ("fitted", *published.TABLE_8)]
 
 
 HEAD_CLAIMS = [
@@ -107,43 +114,45 @@ ABLATION_CLAIMS = [
 SOLVER_CLAIMS = [("The solver matters", solver, "fitted") for solver in published.TABLE_8]
 
 
-def _timed(lab: Lab) -> dict[int, Trainee]:
-    times = {"small": (1, 5, 10), "smoke": (1, 10)}.get(lab.scale, published.TABLE_1)
-    return {time: setup.model(lab, "SODEF", PLAIN, frozen=True, time=time) for time in times}
+def _timed(workspace: Workspace) -> dict[int, ModelSpec]:
+    times = {"small": (1, 5, 10), "smoke": (1, 10)}.get(workspace.scale, published.TABLE_1)
+    return {time: setup.model(workspace, "SODEF", PLAIN, frozen=True, time=time) for time in times}
 
 
-def table1(lab: Lab) -> Outputs:
-    size, eps, rows, bars = setup.SIZES[lab.scale], 0.5 if lab.colour else 1.5, [], {}
-    for time, trainee in _timed(lab).items():
-        audit = partial(lab.audit, trainee, eps=eps, norm="l2", n=size.autoattack_images)
+def table1(workspace: Workspace) -> Outputs:
+    size, eps, rows, bars = setup.SIZES[workspace.scale], 0.5 if workspace.colour else 1.5, [], {}
+    for time, spec in _timed(workspace).items():
+        audit = partial(workspace.audit, spec, eps=eps, norm="l2", n=size.autoattack_images)
         theirs, ours = audit("AutoAttack", protocol=size.autoattack), audit("l2", effort=size.effort)
         shares = theirs.clean_accuracy, *map(theirs.alone().get, ATTACKS.values()), theirs.robust_accuracy
         rows.append((str(time), "ours", *map(points, shares), audited(ours)))
         rows.append((str(time), "paper", *as_published(published.TABLE_1[time]), ""))
         bars[f"T = {time}"] = theirs.clean_accuracy, theirs.robust_accuracy, ours.robust_accuracy
-    caption = setup.label(lab, size.autoattack_images, f"L2 {eps:g} in pixel units")
+    caption = setup.label(workspace, size.autoattack_images, f"L2 {eps:g} in pixel units")
     caption += f" AutoAttack has {size.autoattack.iterations} iterations and {size.autoattack.queries} queries."
     header = "T", "from", "clean", *ATTACKS.values(), "all four", "our audit"
     return Outputs(
-        {"": Table(header, rows, f"{caption} The paper's rows are on CIFAR-10.")}, {"": bar_chart(lab, bars, BARS)}
+        {"": Table(header, rows, f"{caption} The paper's rows are on CIFAR-10.")},
+        {"": bar_chart(workspace, bars, BARS)},
     )
 
 
-def _transferring(lab: Lab) -> list[Trainee]:
-    return [setup.ablation(lab, name) for name in ("linear SODEF", "NetA", "NetB")]
+def _transferring(workspace: Workspace) -> list[ModelSpec]:
+    return [setup.ablation(workspace, name) for name in ("linear SODEF", "NetA", "NetB")]
 
 
-def table7(lab: Lab) -> Outputs:
-    size, eps, trainees = setup.SIZES[lab.scale], setup.eps(lab), _transferring(lab)
-    attack = paper_pgd(lab.test.shape[0], size.attacks.pgd_steps)
+def table7(workspace: Workspace) -> Outputs:
+    size, eps, specs = setup.SIZES[workspace.scale], setup.eps(workspace), _transferring(workspace)
+    attack = paper_pgd(workspace.test.shape[0], size.attacks.pgd_steps)
 
     def transferred(source: nn.Module) -> list[float]:
-        examples = lab.perturb(source, attack, Linf(eps), size.images)
-        return [lab.accuracy(lab.model(target), examples) for target in trainees]
+        examples = workspace.perturb(source, attack, Linf(eps), size.images)
+        return [workspace.accuracy(workspace.model(target), examples) for target in specs]
 
-    audits = [lab.audit(trainee, "linf", eps, "linf", n=size.images, effort=size.effort) for trainee in trainees]
+    audits = [workspace.audit(spec, "linf", eps, "linf", n=size.images, effort=size.effort) for spec in specs]
     shares = {"no attack": [result.clean_accuracy for result in audits]}
-    shares |= {trainee.name: lab.remember(trainee, "transfer", transferred) for trainee in trainees}
+    inputs = size.attacks, size.images, eps, [workspace.model(target).state_dict() for target in specs]
+    shares |= {spec.name: workspace.measured(spec, "transfer", transferred, inputs) for spec in specs}
     rows = []
     for source, accuracies in shares.items():
         rows += [
@@ -151,10 +160,10 @@ def table7(lab: Lab) -> Outputs:
             (source, "paper", *as_published(published.TABLE_7[source])),
         ]
     rows.append(("our audit", "ours", *map(audited, audits)))
-    names = [trainee.name for trainee in trainees]
-    caption = f"{setup.label(lab, size.images, setup.threat_words(lab))} The paper's rows are on CIFAR-10."
+    names = [spec.name for spec in specs]
+    caption = f"{setup.label(workspace, size.images, setup.threat_words(workspace))} The paper's rows are on CIFAR-10."
     bars = shares | {"our audit": [result.robust_accuracy for result in audits]}
-    return Outputs({"": Table(("PGD made on", "from", *names), rows, caption)}, {"": bar_chart(lab, bars, names)})
+    return Outputs({"": Table(("PGD made on", "from", *names), rows, caption)}, {"": bar_chart(workspace, bars, names)})
 
 
 EXPERIMENTS = {
@@ -164,8 +173,10 @@ EXPERIMENTS = {
     "sodef-table1": Experiment(
         "Integration time under AutoAttack's four attacks.",
         CIFAR_10,
-        lambda lab: list(_timed(lab).values()),
-        lambda lab: setup.SIZES[lab.scale].autoattack_images * 100 * setup.SIZES[lab.scale].autoattack.iterations,
+        lambda workspace: list(_timed(workspace).values()),
+        lambda workspace: (
+            setup.SIZES[workspace.scale].autoattack_images * 100 * setup.SIZES[workspace.scale].autoattack.iterations
+        ),
         table1,
     ),
     "sodef-table2": HeadTable(_heads, HEAD_CLAIMS).experiment("The four heads on CIFAR-100.", CIFAR_100),

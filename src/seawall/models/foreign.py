@@ -1,8 +1,6 @@
 """Models from outside seawall: `file.py:function`, `torchvision:NAME`, `timm:NAME`, or a torch.export file."""
 
-import importlib.util
 import json
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +13,7 @@ from seawall.models.about import About
 from seawall.models.weights import load_weights, read_weights
 from seawall.nets.normalise import PerChannel
 from seawall.runtime.errors import InputError, import_extra, look_up, unknown
+from seawall.runtime.user_code import import_function
 
 FORMS = "a run's folder, file.py:function, torchvision:NAME, timm:NAME or a .pt2 file from torch.export"
 IMAGENET_CLASSES = 1000
@@ -73,18 +72,8 @@ def _classes_in(weights: dict[str, Tensor]) -> int:
 
 
 def call_builder(path: Path, name: str) -> nn.Module:
-    if not path.is_file():
-        raise InputError(f"{path} does not exist.")
-    specification = importlib.util.spec_from_file_location(f"seawall_user_{path.stem}", path)
-    assert specification
-    assert specification.loader
-    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
-    # As `python file.py` would, so that the file can import its neighbours.
-    sys.path.insert(0, str(path.resolve().parent))
+    builder = import_function(f"{path}:{name}")
     try:
-        specification.loader.exec_module(module)
-        if not callable(builder := vars(module).get(name)):
-            raise unknown("function", name, (key for key, value in vars(module).items() if callable(value)))
         model = builder if isinstance(builder, nn.Module) else builder()
     except InputError:
         raise

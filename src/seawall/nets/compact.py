@@ -20,9 +20,17 @@ def cnn(shape: tuple[int, int, int], outputs: int, width: float = 1.0) -> nn.Mod
     pool = -(-max(shape[1:]) // (8 * MOST_CELLS_ACROSS))
     pooling = [nn.AvgPool2d(pool, ceil_mode=True)] if pool > 1 else []
     return nn.Sequential(
-        *(nn.Conv2d(shape[0], a, 5, 2, 2), nn.SiLU(), nn.Conv2d(a, b, 3, 2, 1), nn.SiLU()),
-        *(nn.Conv2d(b, b, 3, 2, 1), nn.SiLU(), *pooling, nn.Flatten()),
-        *(nn.Linear(b * _cells(shape, 8 * pool), hidden), nn.SiLU(), nn.Linear(hidden, outputs)),
+        nn.Conv2d(shape[0], a, 5, 2, 2),
+        nn.SiLU(),
+        nn.Conv2d(a, b, 3, 2, 1),
+        nn.SiLU(),
+        nn.Conv2d(b, b, 3, 2, 1),
+        nn.SiLU(),
+        *pooling,
+        nn.Flatten(),
+        nn.Linear(b * _cells(shape, 8 * pool), hidden),
+        nn.SiLU(),
+        nn.Linear(hidden, outputs),
     )
 
 
@@ -41,7 +49,11 @@ def resnet(shape: tuple[int, int, int], outputs: int, width: float = 1.0) -> nn.
     a, b, c = _scaled(width, 32, 64, 128)
     return nn.Sequential(
         *_normalised(shape[0], a, 2),
-        *(*_normalised(a, b, 2), Residual(*_normalised(b, b, 1), *_normalised(b, b, 1))),
-        *(*_normalised(b, c, 2), Residual(*_normalised(c, c, 1), *_normalised(c, c, 1))),
-        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(c, outputs)),
+        *_normalised(a, b, 2),
+        Residual(*_normalised(b, b, 1), *_normalised(b, b, 1)),
+        *_normalised(b, c, 2),
+        Residual(*_normalised(c, c, 1), *_normalised(c, c, 1)),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(c, outputs),
     )

@@ -51,6 +51,10 @@ class Ensemble(nn.Module):
                 return outputs
         return torch.stack([member(pixels) for member in members])
 
+    def as_one_member(self, stack: "Stack", numbers: Sequence[int]) -> tuple[nn.Module, int]:
+        """What an objective sees in place of these stacked members, and by how much each one's labels are shifted."""
+        return stack, 0
+
 
 class Stack(nn.Module):
     """For training. A batch holds each network's own images in turn, and the networks' tensors become views of ours."""

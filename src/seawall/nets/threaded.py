@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from seawall.runtime.devices import Mapper, is_plain, workers
 
 # With fewer images, the threads mostly wait for each other's Python.
-# A adapter also sizes its batches on two images, and must see the memory that the plain loop takes.
+# An adapter also sizes its batches on two images, and must see the memory that the plain loop takes.
 FEWEST_IMAGES = 4
 
 _mapper: ContextVar[Mapper | None] = ContextVar("mapper", default=None)

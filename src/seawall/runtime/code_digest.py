@@ -33,7 +33,7 @@ def code_digest(*objects: Any) -> str:
     return hashlib.sha256("\0".join(_Description({}).of_all(objects)).encode(errors="replace")).hexdigest()
 
 
-def is_own_code(value: Any) -> bool:
+def _is_seawalls(value: Any) -> bool:
     """Whether seawall defines this function or class, or this object's class."""
     named = value if isinstance(value, type | FunctionType) else type(value)
     return named.__module__.partition(".")[0] == "seawall"
@@ -88,7 +88,8 @@ class _Description:
         if value is None or isinstance(value, str | bytes | int | float | complex | Path | np.generic):
             yield repr(value)
         elif isinstance(value, Tensor):
-            yield digest([value])
+            has_values = type(value) in (Tensor, nn.Parameter) and not (value.is_meta or value.is_sparse)
+            yield digest([value.dequantize() if value.is_quantized else value]) if has_values else repr(value.shape)
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             yield f"{value.shape} {hashlib.sha256(value.tobytes()).hexdigest()}"
         elif isinstance(value, tuple):
@@ -176,7 +177,7 @@ class _Description:
                     yield from self.of((name, list(held.values()) if name.endswith("_hooks") else held))
         elif "__wrapped__" in state:
             yield from self.of(state["__wrapped__"])
-        elif is_own_code(value) or not _library(type(value).__module__) or type(value).__name__.endswith("Namespace"):
+        elif _is_seawalls(value) or not _library(type(value).__module__) or type(value).__name__.endswith("Namespace"):
             slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
             yield from self.of_all((state | slots).items())
         elif " at 0x" not in (text := repr(value)):

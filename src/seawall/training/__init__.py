@@ -1,1 +1,1 @@
-"""One training loop, and the objectives that it runs."""
+"""One training loop, and the runs that it stores. The defences supply what it trains."""

@@ -4,56 +4,34 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-import cattrs
 import torch
 from torch import Tensor, nn
 
 from seawall.data.images import ImageSet
-from seawall.nets.grouped import Ensemble
-from seawall.runtime import storage
 from seawall.runtime.devices import Mapper, workers
 from seawall.runtime.errors import TrainingError
 from seawall.runtime.progress import progress_bar
 from seawall.runtime.ranks import ALONE, Ranks
 from seawall.runtime.seeds import seeded
+from seawall.training.checkpoints import Checkpoint, CheckpointFile, Metrics, Position
+from seawall.training.parallel import ParallelLearners
 from seawall.training.phase import Batches, Phase
-from seawall.training.team import Team
-from seawall.training.validation import Check, best_check, most_robust, validate
+from seawall.training.validation import Validator, best_check, most_robust
 
 CHECKPOINT_SECONDS = 60
 LOSSES_LOGGED = 100
 ADJUST_EVERY = 200
 # Reading a loss makes the host wait for a GPU, so it is done for many steps at once.
 UNREAD_STEPS = 25
-
-Metrics = list[dict[str, Any]]
-
-
-@dataclass
-class Position:
-    """How far a phase has come."""
-
-    last_losses: list[float]
-    step: int = 0
-    seconds: float = 0.0
-    history: list[Check] = field(default_factory=list)
-    metrics: Metrics = field(default_factory=list)
-    unlogged: list[float] = field(default_factory=list)
-
-    @property
-    def loss(self) -> float:
-        return sum(self.last_losses) / len(self.last_losses)
+NO_LOSS_YET = 1e9  # finite, because a checkpoint stores it as JSON
 
 
 @contextmanager
 def _learning(model: nn.Module, learners: list[nn.Module]) -> Iterator[None]:
     """All else stays in eval mode, BatchNorm's statistics included, and gathers no gradients."""
-    taught = {weight for learner in learners for weight in learner.parameters()}
-    frozen = [weight for weight in model.parameters() if weight.requires_grad and weight not in taught]
+    trained = {weight for learner in learners for weight in learner.parameters()}
+    frozen = [weight for weight in model.parameters() if weight.requires_grad and weight not in trained]
     for module in model.modules():
         module.training = False
     for module in (part for learner in learners for part in learner.modules()):
@@ -73,9 +51,9 @@ class Trainer:
         self.device = next(model.parameters()).device
         learners = phase.objective.learners(model)
         batches = Batches(images, phase, seed, self.device, len(learners))
-        self.team = Team(learners, isinstance(model, Ensemble) and model.alike, batches, ranks)
+        self.parallel = ParallelLearners(model, learners, batches, ranks)
         self.steps, checks = batches.steps, phase.schedule.checks
-        self.position = Position(last_losses=[1e9] * len(learners))
+        self.position = Position(last_losses=[NO_LOSS_YET] * len(learners))
         self._checks = {math.ceil(self.steps * (index + 1) / checks) for index in range(checks)}
         self._best: dict[str, Tensor] = {}
         self._unread: list[Tensor] = []
@@ -83,32 +61,34 @@ class Trainer:
 
     def fit(
         self,
-        validation: ImageSet,
-        checkpoint: Path | None,
+        validator: Validator,
+        *,
+        checkpoint: CheckpointFile | None,
         title: str | None,
         report: Callable[[Metrics], None],
         keep_checkpoint: bool,
     ) -> Position:
-        if checkpoint and self.ranks.decide(checkpoint.exists):
-            self._restore(checkpoint)
+        if checkpoint and self.ranks.decide(checkpoint.path.exists):
+            self._restore(checkpoint.read())
         phase, position = self.phase, self.position
         started = time.monotonic() - position.seconds
         bar = progress_bar(title or "", title is not None, position.step / self.steps)
-        with _learning(self.model, self.team.learners), bar as update:
+        with _learning(self.model, self.parallel.learners), bar as update:
             while position.step < self.steps:
-                with workers(self.team.jobs, self.device) as mapper:
+                with workers(self.parallel.jobs, self.device) as mapper:
                     while True:
                         self.advance(mapper)
-                        update(position.step / self.steps, f"loss {position.loss:.3f}" * (position.loss < 1e9))
+                        status = f"loss {position.loss:.3f}" if position.loss < NO_LOSS_YET else ""
+                        update(position.step / self.steps, status)
                         if position.step in self._checks or self._time_to_save:
                             break
-                self.team.exchange_weights()
+                self.parallel.exchange_weights()
                 _require_finite(self.model, position.step)
                 finished = position.step == self.steps
                 if finished and phase.adjust:
                     phase.adjust(self.model, self.images, True)
                 if position.step in self._checks and phase.checked:
-                    self._check(validation)
+                    self._check(validator)
                 position.seconds = time.monotonic() - started
                 if self._time_to_save or (finished and keep_checkpoint):
                     self._save(checkpoint)
@@ -124,7 +104,7 @@ class Trainer:
         if self.phase.adjust and position.step % ADJUST_EVERY == 0:
             self.phase.adjust(self.model, self.images, False)
         with seeded(self.seed, position.step, self.ranks.rank), torch.enable_grad():
-            self._unread.append(self.team.step(position.step, position.last_losses, mapper))
+            self._unread.append(self.parallel.step(position.step, position.last_losses, mapper))
         position.step += 1
         if self.device.type == "cpu" or len(self._unread) == UNREAD_STEPS or position.step in self._checks:
             self._read_losses()
@@ -148,36 +128,29 @@ class Trainer:
         known = {name: value for name, value in values.items() if value is not None}
         self.position.metrics.append({"phase": self.phase.name, "step": step, **known})
 
-    def _check(self, images: ImageSet) -> None:
+    def _check(self, validator: Validator) -> None:
         position, threat = self.position, self.phase.threat
         learnt = self.steps * self.phase.schedule.batch_size // len(self._checks)
-        check = self.ranks.decide(lambda: validate(self.model, images, threat, position.step, position.loss, learnt))
+        check = self.ranks.decide(lambda: validator.check(self.model, threat, position.step, position.loss, learnt))
         position.history.append(check)
         self._log(position.step, clean_accuracy=check.clean_accuracy, robust_accuracy=check.robust_accuracy)
         if threat and most_robust(position.history) is check:
             self._best = {name: value.clone() for name, value in self.model.state_dict().items()}
 
-    def _save(self, path: Path | None) -> None:
-        if path:
-            groups = {"model": self.model.state_dict(), "best": self._best}
-            groups |= {f"optimiser{number}": state for number, state in enumerate(self.team.all_states())}
-            tensors = {f"{group}/{name}": value for group, values in groups.items() for name, value in values.items()}
-            note = storage.encode("seawall-checkpoint", cattrs.unstructure(self.position))
-            self.ranks.decide(lambda: storage.write_tensors(path, tensors, note))
+    def _save(self, file: CheckpointFile | None) -> None:
+        if file:
+            optimisers = dict(enumerate(self.parallel.all_states()))
+            checkpoint = Checkpoint(self.position, self.model.state_dict(), self._best, optimisers)
+            self.ranks.decide(lambda: file.write(checkpoint))
         self._saved, self._time_to_save = time.monotonic(), False
 
-    def _restore(self, path: Path) -> None:
-        tensors, note = storage.read_tensors(path)
-
-        def group(name: str) -> dict[str, Tensor]:
-            return {key.partition("/")[2]: value for key, value in tensors.items() if key.startswith(f"{name}/")}
-
-        self.position = cattrs.structure(storage.decode("seawall-checkpoint", note, path), Position)
-        self.model.load_state_dict(group("model"))
-        self._best = {name: value.clone() for name, value in group("best").items()}
-        for number, state in self.team.own_states().items():
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        self.position = checkpoint.position
+        self.model.load_state_dict(checkpoint.model)
+        self._best = {name: value.clone() for name, value in checkpoint.best.items()}
+        for number, state in self.parallel.own_states().items():
             for name, value in state.items():
-                value.copy_(tensors[f"optimiser{number}/{name}"])
+                value.copy_(checkpoint.optimisers[number][name])
 
 
 def _require_finite(model: nn.Module, step: int) -> None:

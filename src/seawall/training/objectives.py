@@ -1,186 +1,156 @@
-"""Objectives: what each method perturbs, and what it minimises."""
+"""Objectives: what training minimises, and the attack that makes adversarial examples for it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
 from seawall.attacks import losses
 from seawall.attacks.engine import Attack, Engine, Keep, Loss, Rows
 from seawall.attacks.steps import Fixed
-from seawall.defences.ecoc.model import ECOC, Member, hinge_loss
 from seawall.models.surfaces import Classifier, own_surface
 from seawall.nets.frozen import frozen
 from seawall.nets.grouped import Ensemble
 from seawall.runtime.devices import evaluating
+from seawall.runtime.errors import require_positive
 from seawall.threats.threat import Threat
+from seawall.training.settings import KEY, require_at_most
+
+MOST_ATTACK_STEPS = 10_000
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The images of one training step.
+
+    Attributes:
+        pixels: (batch, channels, height, width) floats in [0, 1], already augmented.
+        labels: The class of each image.
+        generator: The step's random stream. A loss that draws from it is the same after a resume.
+        strength: The share of eps in force. It grows from 0 to 1 during a recipe's `eps_warmup`.
+        last_loss: The same learner's loss on the batch before.
+    """
+
     pixels: Tensor
     labels: Tensor
     generator: torch.Generator | None = None
-    strength: float = 1.0  # the share of eps in force, as it warms up
-    last_loss: float = float("inf")  # of the same learner, on the batch before
-
-    def cut(self, count: int, learners: int = 1) -> list["Batch"]:
-        """Into pieces, each with some rows of every learner."""
-        pixels, labels = (
-            part.unflatten(0, (learners, -1)).tensor_split(count, 1) for part in (self.pixels, self.labels)
-        )
-        pieces = zip(pixels, labels, strict=True)
-        return [replace(self, pixels=x.flatten(0, 1), labels=y.flatten()) for x, y in pieces if y.numel()]
+    strength: float = 1.0
+    last_loss: float = float("inf")
 
 
-class Objective(Protocol):
+def split_batch(batch: Batch, count: int, learners: int = 1) -> list[Batch]:
+    """Into `count` pieces, each with some rows of every learner."""
+    pixels, labels = (part.unflatten(0, (learners, -1)).tensor_split(count, 1) for part in (batch.pixels, batch.labels))
+    pieces = zip(pixels, labels, strict=True)
+    return [replace(batch, pixels=x.flatten(0, 1), labels=y.flatten()) for x, y in pieces if y.numel()]
+
+
+class Objective(ABC):
+    """What training minimises. Subclass it as a frozen dataclass, and write `losses`.
+
+    Each field that holds a number, a bool, text or a tuple of them is a setting of the recipe. A field that holds an
+    `Adversary` or a threat adds `eps` and `norm`, and training then keeps the checkpoint that is most robust to it.
+
+    Attributes:
+        stackable: Whether `losses` does nothing with a learner but call it. If so, a GPU trains an ensemble's members
+            as one computation.
+    """
+
+    stackable: ClassVar[bool] = False
+
     def learners(self, model: nn.Module) -> list[nn.Module]:
-        """The parts of the model that train apart from each other."""
+        """The parts that train apart from each other: an ensemble's members, or else the whole model.
 
+        Args:
+            model: The model that is being trained.
+        """
+        return list(model.members) if isinstance(model, Ensemble) else [model]
+
+    @abstractmethod
     def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
-        """Terms that add up to the batch's mean loss. Each is backpropagated and freed before the next is made."""
+        """Yield terms that add up to the batch's mean loss. Each is backpropagated and freed before the next is made.
+
+        Args:
+            learner: One of `learners`, in train mode.
+            batch: Its images for this step.
+        """
+
+    def backward(self, loss: Tensor) -> None:
+        """Backpropagate one term.
+
+        Args:
+            loss: The term.
+        """
+        torch.autograd.backward(loss)
 
 
 @dataclass(frozen=True)
 class Adversary:
-    """The PGD that makes training examples."""
+    """The PGD attack that makes training examples, from a random start.
+
+    Attributes:
+        threat: The norm and the eps, from `make_threat`.
+        steps: The number of gradient steps. Its setting is `attack_steps`.
+        step_size: The length of a step, as a share of eps.
+    """
 
     threat: Threat
-    steps: int
-    step_size: float  # a share of eps
+    steps: int = field(metadata={KEY: "attack_steps"})
+    step_size: float
+
+    def __post_init__(self) -> None:
+        require_positive(attack_steps=self.steps, step_size=self.step_size)
+        require_at_most(MOST_ATTACK_STEPS, attack_steps=self.steps)
 
     def start(self, batch: Batch) -> Tensor:
+        """A random point within eps of each image.
+
+        Args:
+            batch: The images. Its `strength` scales eps.
+        """
         return self.threat.scaled(batch.strength).sample(batch.pixels, batch.generator)
 
     def perturb(
-        self, learner: nn.Module, scores: Classifier, loss: Loss, batch: Batch, start: Tensor | None = None
+        self,
+        learner: nn.Module,
+        batch: Batch,
+        loss: Loss = losses.cross_entropy,
+        *,
+        scores: Classifier | None = None,
+        start: Tensor | None = None,
     ) -> Tensor:
+        """The batch's adversarial examples.
+
+        Args:
+            learner: The network to attack. It is in eval mode meanwhile, and its weights gather no gradient.
+            batch: The images. Its `strength` scales eps.
+            loss: What the attack raises: `loss(scores, labels, targets)` gives a number for each image, and `targets`
+                is None here.
+            scores: A function of the pixels to attack in place of the learner's whole output.
+            start: The first point, in place of a random one.
+        """
         attack = Attack(loss, Fixed(self.step_size), self.steps, Keep.LAST)
         rows = Rows(batch.pixels, batch.labels, start=self.start(batch) if start is None else start)
         engine = Engine(self.threat.scaled(batch.strength), batch.generator, len(batch.labels))
         with evaluating(learner), frozen(learner.modules()):
-            return engine.run(attack, own_surface(scores), rows).point
-
-
-class Separately:
-    def learners(self, model: nn.Module) -> list[nn.Module]:
-        return list(model.members) if isinstance(model, Ensemble) else [model]
+            return engine.run(attack, own_surface(learner if scores is None else scores), rows).point
 
 
 @dataclass(frozen=True)
-class CrossEntropy(Separately):
-    """Plain training or, with an adversary, PGD training (Madry et al., 2018)."""
+class CrossEntropy(Objective):
+    """The cross-entropy of the scores.
+
+    Attributes:
+        adversary: With one, the loss is taken on its examples, which is PGD training (Madry et al., 2018).
+    """
 
     adversary: Adversary | None = None
+    stackable = True
 
     def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
-        pixels = batch.pixels
-        if self.adversary:
-            pixels = self.adversary.perturb(learner, learner, losses.cross_entropy, batch)
+        pixels = self.adversary.perturb(learner, batch) if self.adversary else batch.pixels
         yield functional.cross_entropy(learner(pixels), batch.labels)
-
-
-@dataclass(frozen=True)
-class Trades(Separately):
-    """TRADES (Zhang et al., 2019): clean cross-entropy, plus `beta` times the divergence that an attack can cause."""
-
-    adversary: Adversary
-    beta: float
-
-    def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
-        clean = learner(batch.pixels)
-
-        def divergence(scores: Tensor, reference: Tensor) -> Tensor:
-            logs = scores.log_softmax(1), reference.log_softmax(1)
-            return functional.kl_div(*logs, reduction="none", log_target=True).sum(1)
-
-        pixels = self.adversary.perturb(learner, learner, lambda scores, *_: divergence(scores, clean.detach()), batch)
-        yield functional.cross_entropy(clean, batch.labels) + self.beta * divergence(learner(pixels), clean).mean()
-
-
-# Below this loss per image, most images are past the margin, and a forward pass that finds the others pays for itself.
-SCREEN_BELOW = 0.4
-# The convolution library compiles a kernel for each batch size, so sizes are kept few.
-SIZE_STEP = 4
-
-
-@torch.no_grad()
-def _short_of_margin(bits: Classifier, pixels: Tensor, codewords: Tensor) -> Tensor:
-    """The rows that matter. An image past the margin has no gradient, so leaving it out changes nothing."""
-    shortfall = hinge_loss(bits(pixels), codewords)
-    needed = -(-max(1, int(shortfall.count_nonzero())) // SIZE_STEP) * SIZE_STEP
-    return shortfall.argsort(descending=True)[:needed]
-
-
-def _hinge(bits: Classifier, pixels: Tensor, codewords: Tensor, screen: bool) -> Tensor:
-    """The mean of equation (1)."""
-    rows = _short_of_margin(bits, pixels, codewords) if screen else slice(None)
-    return hinge_loss(bits(pixels[rows]), codewords[rows]).sum() / len(pixels)
-
-
-def _may_screen(member: nn.Module, batch: Batch) -> bool:
-    if batch.last_loss >= SCREEN_BELOW or not batch.pixels.is_cpu:
-        return False
-    # With these layers, a second pass over fewer images would compute something else.
-    return not any(isinstance(module, _BatchNorm | _DropoutNd) for module in member.modules())
-
-
-@dataclass(frozen=True)
-class Hinge(Separately):
-    """Each ECOC member learns its own bits."""
-
-    def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
-        assert isinstance(learner, Member)
-        yield _hinge(learner, batch.pixels, learner.columns[batch.labels], _may_screen(learner, batch))
-
-
-@dataclass(frozen=True)
-class IndAdvT(Separately):
-    """Each bit trains on perturbations made against that bit alone (section 3.3)."""
-
-    adversary: Adversary
-    # The paper attacks the hinge loss, which never moves a confident bit. The linear loss does.
-    linear_attack: bool = True
-
-    def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
-        assert isinstance(learner, Member)
-        for column in range(learner.columns.shape[1]):
-            yield self._one_bit(learner, slice(column, column + 1), batch)
-
-    def _one_bit(self, member: Member, column: slice, batch: Batch) -> Tensor:
-        def bit(pixels: Tensor) -> Tensor:
-            output: Tensor = member(pixels)[:, column]
-            return output
-
-        def loss(bits: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
-            truth = member.columns[labels, column]
-            return -(bits * truth).sum(1) if self.linear_attack else hinge_loss(bits, truth)
-
-        truth, screen = member.columns[batch.labels, column], _may_screen(member, batch)
-        start = self.adversary.start(batch)
-        # An attack on the hinge loss never leaves a start that is past the margin, so such a row needs no attack.
-        rows = _short_of_margin(bit, start, truth) if screen and not self.linear_attack else slice(None)
-        needed = replace(batch, pixels=batch.pixels[rows], labels=batch.labels[rows])
-        points = self.adversary.perturb(member, bit, loss, needed, start[rows])
-        return len(points) / len(start) * _hinge(bit, points, truth[rows], screen and self.linear_attack)
-
-
-@dataclass(frozen=True)
-class RegAdvT:
-    """All members train on the same perturbations, made against the decoder (Song et al., 2021)."""
-
-    adversary: Adversary
-
-    def learners(self, model: nn.Module) -> list[nn.Module]:
-        return [model]
-
-    def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
-        assert isinstance(learner, ECOC)
-        pixels = self.adversary.perturb(learner, learner, losses.cross_entropy, batch)
-        for member in learner.members:
-            yield _hinge(member, pixels, member.get_buffer("columns")[batch.labels], screen=False)

@@ -10,28 +10,49 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from seawall.runtime.errors import InputError, require_positive
+from seawall.training.settings import require_at_most
 
 # Muon suits layers that mix many inputs into many outputs. Adam trains the rest.
 NARROWEST_FOR_MUON = 8
 NEWTON_SCHULZ_STEPS = 5
+MOST_EPOCHS, MOST_CHECKS = 1_000_000, 10_000
+
+Curve = tuple[tuple[float, float], ...]
+CONSTANT: Curve = (0.0, 1.0), (1.0, 1.0)
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The optimiser's settings. Muon trains the wide layers, and Adam the rest.
+
+    Attributes:
+        epochs: The length of training, which may be a fraction.
+        batch_size: The number of images in a step, for each member of an ensemble.
+        lr: Adam's peak learning rate.
+        muon_lr: Muon's peak learning rate. At 0, Adam trains every layer.
+        weight_decay: Decoupled weight decay, as in AdamW.
+        momentum: The momentum of both optimisers.
+        curve: Points (share of the run, share of the peak rates). Straight lines join them.
+        average: The final weights are the mean over this last share of the run.
+        shared_order: Whether all members of an ensemble see the same batches.
+        checks: How many times to validate.
+    """
+
     epochs: float
     batch_size: int
-    lr: float  # Adam's peak learning rate
-    muon_lr: float = 0.0  # Muon's, for the wide layers; at 0, Adam trains those too
+    lr: float
+    muon_lr: float = 0.0
     weight_decay: float = 0.0
     momentum: float = 0.9
-    # The share of the peak rates, at each share of the run. Straight lines join these points.
-    curve: tuple[tuple[float, float], ...] = ((0, 0), (0.08, 1), (1, 0))
-    average: float = 0.0  # the final weights are the mean over this last share of the run
-    shared_order: bool = False  # all members of an ensemble see the same batches
-    checks: int = 4  # how many times to validate
+    curve: Curve = ((0, 0), (0.08, 1), (1, 0))
+    average: float = 0.0
+    shared_order: bool = False
+    checks: int = 4
 
     def __post_init__(self) -> None:
         require_positive(epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, checks=self.checks)
+        require_at_most(MOST_EPOCHS, epochs=self.epochs)
+        require_at_most(MOST_CHECKS, checks=self.checks)
         if not (self.muon_lr >= 0 and self.weight_decay >= 0 and 0 <= self.average <= 1 and 0 <= self.momentum < 1):
             raise InputError("muon_lr and weight_decay must not be negative; average and momentum must lie in [0, 1].")
         places = [place for place, _ in self.curve]
@@ -39,9 +60,19 @@ class Schedule:
             raise InputError("curve needs points in the order of the run, with no negative rate.")
 
     def steps(self, images: int) -> int:
+        """The number of steps in the run.
+
+        Args:
+            images: The number of training images.
+        """
         return max(1, round(self.epochs * images / min(self.batch_size, images)))
 
     def rate(self, progress: float) -> float:
+        """The share of the peak rates in force.
+
+        Args:
+            progress: The share of the run that is done.
+        """
         places, shares = zip(*self.curve, strict=True)
         return float(np.interp(progress, places, shares))
 
@@ -96,7 +127,7 @@ class Optimiser:
             for name, value in self.state.items()
         }
 
-    def forget_gradients(self) -> None:
+    def zero_grad(self) -> None:
         for weight in self.weights.values():
             weight.grad = None
 
@@ -112,7 +143,7 @@ class Optimiser:
             self.state[f"average.{name}"].lerp_(weight, 1 / averaged)
             if step + 1 == steps:
                 weight.copy_(self.state[f"average.{name}"])
-        self.forget_gradients()
+        self.zero_grad()
 
     def _gradient(self, name: str) -> Tensor:
         weight = self.weights[name]
@@ -123,7 +154,11 @@ class Optimiser:
         momenta, variances, steps = ([self.state[f"{k}.{n}"] for n in names] for k in ("momentum", "variance", "steps"))
         adam(
             [self.weights[name] for name in names],
-            *(list(map(self._gradient, names)), momenta, variances, [], steps),
+            grads=[self._gradient(name) for name in names],
+            exp_avgs=momenta,
+            exp_avg_sqs=variances,
+            max_exp_avg_sqs=[],
+            state_steps=steps,
             foreach=True,
             amsgrad=False,
             beta1=self.schedule.momentum,
@@ -136,12 +171,12 @@ class Optimiser:
         )
 
     def _muon(self, names: list[str], lr: float) -> None:
-        headings = []
+        directions = []
         for name in names:
             gradient = self._gradient(name)
             momentum = self.state[f"momentum.{name}"].lerp_(gradient, 1 - self.schedule.momentum)
-            headings.append(gradient.lerp(momentum, self.schedule.momentum).flatten(1 + self.lead))
-        updates = orthogonalise(torch.stack(headings).flatten(0, self.lead)).unflatten(0, (len(names), -1))
+            directions.append(gradient.lerp(momentum, self.schedule.momentum).flatten(1 + self.lead))
+        updates = orthogonalise(torch.stack(directions).flatten(0, self.lead)).unflatten(0, (len(names), -1))
         for name, update in zip(names, updates, strict=True):
             weight = self.weights[name]
             weight.mul_(1 - lr * self.schedule.weight_decay).sub_(update.reshape(weight.shape), alpha=lr)

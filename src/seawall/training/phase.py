@@ -1,7 +1,7 @@
 """A phase of training, and the batches that it learns from."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -19,6 +19,8 @@ from seawall.training.objectives import Batch, Objective
 from seawall.training.optimiser import Schedule
 
 ENCODED_PIXELS = 2**17
+# The most pixel values that become floats at once, outside a training step: 55 colour images of 224 x 224.
+MOST_VALUES = 2**23
 
 
 def _whole(model: Any) -> Any:
@@ -32,7 +34,7 @@ class Phase:
     augmentation: Augmentation = field(default_factory=Augmentation)
     threat: Threat | None = None  # where given, the checkpoint that is most robust to it is kept
     eps_warmup: float = 0.0  # the share of the run over which eps grows from 0
-    name: str = "training"
+    name: str = "training"  # for the progress bar and the metrics
     part: Callable[[Any], nn.Module] = _whole  # the classifier that this phase sees
     encoder: Callable[[Any], nn.Module] | None = None  # a frozen part whose outputs take the place of the pixels
     adjust: Callable[[nn.Module, ImageSet, bool], None] | None = None  # runs now and then, and with True at the end
@@ -40,12 +42,18 @@ class Phase:
     precise: bool = False  # bfloat16 would spoil it
 
 
+def batches_of(images: ImageSet, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Float pixels and their labels, in order. Large images come in smaller batches."""
+    size = max(1, min(size, MOST_VALUES // math.prod(images.pixels.shape[1:])))
+    for rows in torch.arange(len(images)).split(size):
+        yield images.batch(rows)
+
+
 def encode(encoder: nn.Module, images: ImageSet) -> ImageSet:
     device = next(encoder.parameters(), torch.zeros(())).device
 
     def features(size: int) -> Tensor:
-        batches = torch.arange(len(images)).split(size)
-        return joined(encoder(images.batch(rows)[0].to(device, torch.float32)).cpu() for rows in batches)
+        return joined(encoder(pixels.to(device, torch.float32)).cpu() for pixels, _ in batches_of(images, size))
 
     with evaluating(encoder), torch.no_grad():
         return ImageSet(in_batches_of(max(16, ENCODED_PIXELS // math.prod(images.shape)), features), images.labels)

@@ -1,24 +1,18 @@
-"""Everything that decides a run. Two runs with equal plans are the same run."""
+"""What a run stores of its configuration, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import torch
-from torch import nn
-
-from seawall.models.foreign import is_library, library_model
-from seawall.nets.normalise import Normalise
-from seawall.runtime.seeds import seeded
-from seawall.training.architecture import Inputs, build
-from seawall.training.phase import Phase
-from seawall.training.recipe import Recipe
+from seawall.training.networks import Inputs
+from seawall.training.recipe import Task
 
 
 @dataclass(frozen=True)
-class Backbone:
+class BackboneRecord:
     """A trained model that a run started from. The run stores its weights, and this says how to rebuild its layers."""
 
     source: str  # a library's network; empty for a run, or for a user's code, which is never imported from a file
-    digest: str
+    digest: str  # of its weights
     classes: int
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
@@ -28,33 +22,42 @@ class Backbone:
     def needs_code(self) -> bool:
         return self.run is None and not self.source
 
-    def rebuild(self, code: nn.Module | None = None) -> nn.Module:
-        """`code` is the user's own model, without the normalisation that seawall gave it."""
-        if self.run:
-            return self.run.build(self.run.backbone.rebuild() if self.run.backbone else None)
-        model = library_model(self.source, self.classes).model if is_library(self.source) else code
-        assert model is not None
-        return nn.Sequential(Normalise(self.mean, self.std), model) if self.mean else model
-
 
 @dataclass(frozen=True)
 class Plan:
-    name: str
-    recipe: Recipe
+    name: str  # the recipe's
+    architecture: str  # its kind
+    settings: dict[str, Any]  # all of the recipe's, with the values that its architecture derived
     inputs: Inputs
-    code: tuple[str, ...]  # one string of 0 and 1 for each class; empty without ECOC
     data_digest: str
     seed: int
-    backbone: Backbone | None = None
+    backbone: BackboneRecord | None = None
+    task: Task | None = None  # None in a run of seawall 0.1.0
+    # The hash of each part that was the user's own code: "recipe", "architecture", "network" or "backbone".
+    code_digests: dict[str, str] = field(default_factory=dict)
+    # What the user must give again to load the run: "recipe", "network" or "backbone".
+    needs: tuple[str, ...] = ()
 
-    def build(self, backbone: nn.Module | None = None) -> nn.Module:
-        code = torch.tensor([[int(bit) for bit in word] for word in self.code]) if self.code else None
-        with seeded(self.seed):
-            return build(self.recipe.architecture, self.inputs, code, self.recipe.head, backbone)
+    def differences(self, stored: "Plan") -> list[str]:
+        """What makes a stored run another than this one, in a user's words."""
+        same = {
+            "recipe": self.name == stored.name,
+            "data": self.data_digest == stored.data_digest,
+            "seed": self.seed == stored.seed,
+            "backbone": _weights_of(self.backbone) == _weights_of(stored.backbone),
+            # A run of 0.1.0 also stores settings that its recipe never read.
+            **{key: value == stored.settings.get(key) for key, value in self.settings.items()},
+            "eps": self.settings.get("eps", 0) == stored.settings.get("eps", 0),
+        }
+        if not all(same.values()):
+            return [key for key, equal in same.items() if not equal]
+        if self.inputs != stored.inputs:
+            return ["class names"]
+        parts = self.code_digests.keys() | stored.code_digests.keys()
+        if stored.task is None:
+            parts -= {"backbone"}  # 0.1.0 knew a backbone by its weights alone
+        return [f"the code of the {p}" for p in sorted(parts) if self.code_digests.get(p) != stored.code_digests.get(p)]
 
-    def phases(self) -> list[Phase]:
-        plain, head = self.recipe.phase(), self.recipe.head
-        if head is None:
-            return [plain]
-        readout_is_new = self.backbone is not None and self.backbone.classes != len(self.inputs.class_names)
-        return head.phases(plain, self.backbone is not None, readout_is_new)
+
+def _weights_of(backbone: BackboneRecord | None) -> BackboneRecord | None:
+    return backbone and replace(backbone, run=None)

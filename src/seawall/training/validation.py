@@ -1,7 +1,8 @@
 """Checks on the validation split, and what they say of a run's health."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +11,12 @@ from seawall.attacks import losses
 from seawall.attacks.engine import Attack, Engine, Rows
 from seawall.attacks.steps import Cosine
 from seawall.data.images import ImageSet
-from seawall.defences.ecoc.model import ECOC
 from seawall.models.surfaces import OffersSurfaces, own_surface
 from seawall.nets.frozen import frozen
 from seawall.runtime.devices import evaluating, in_batches_of
 from seawall.runtime.seeds import stream
 from seawall.threats.threat import Threat
+from seawall.training.phase import batches_of
 
 BATCH_SIZE = 50
 # More images choose a checkpoint better, so a check attacks one for every 200 that were learnt since the last.
@@ -23,6 +24,11 @@ FEWEST_ATTACKED, MOST_ATTACKED, LEARNT_PER_ATTACKED = 200, 1000, 200
 # A smaller lead over the last checkpoint is put down to chance.
 CLEAR_LEAD = 0.0125
 ATTACK = Attack(losses.margin, Cosine(1.0), steps=8)
+# A model has collapsed when its commonest answer also goes to this share of the images of the other classes. The share
+# of all images would not do: where one class has 99% of them, a perfect model gives one answer that often.
+COLLAPSED_SHARE = 0.9
+# Where the validation split has fewer images of the other classes, training images make up the number.
+FEWEST_OTHERS = 50
 
 
 @dataclass(frozen=True)
@@ -31,46 +37,84 @@ class Check:
     loss: float
     clean_accuracy: float
     commonest_share: float  # of the predictions
-    stuck_bits: int  # ECOC bits that give one answer for every image
+    collapsed: bool
     # Under a short attack: good for choosing a checkpoint, and too weak to publish.
     robust_accuracy: float | None = None
 
 
-def validate(model: nn.Module, images: ImageSet, threat: Threat | None, step: int, loss: float, learnt: int) -> Check:
-    """`learnt` counts the training images between two checks."""
-    attacked = images.sample(min(MOST_ATTACKED, max(FEWEST_ATTACKED, learnt // LEARNT_PER_ATTACKED)), seed=0)
-    return in_batches_of(BATCH_SIZE, partial(_validate, model, images, attacked, threat, step, loss))
+@runtime_checkable
+class DiagnosesTraining(Protocol):
+    """A model that can go wrong in training in a way of its own."""
+
+    def training_warnings(self, batches: Iterable[tuple[Tensor, Tensor]]) -> list[str]:
+        """Sentences for the user, from batches of validation pixels and labels."""
 
 
-def _validate(
-    model: nn.Module, images: ImageSet, attacked: ImageSet, threat: Threat | None, step: int, loss: float, size: int
-) -> Check:
+@dataclass(frozen=True)
+class Validator:
+    training: ImageSet
+    validation: ImageSet
+
+    def check(self, model: nn.Module, threat: Threat | None, step: int, loss: float, learnt: int) -> Check:
+        """`learnt` counts the training images between two checks."""
+        count = min(MOST_ATTACKED, max(FEWEST_ATTACKED, learnt // LEARNT_PER_ATTACKED))
+        attacked = self.validation.sample(count, seed=0)
+
+        def check(size: int) -> Check:
+            predicted = _predict(model, self.validation, size)
+            return Check(
+                step,
+                loss,
+                clean_accuracy=_share(predicted == self.validation.labels),
+                commonest_share=int(predicted.bincount().max()) / len(predicted),
+                collapsed=self._has_collapsed(model, predicted, size),
+                robust_accuracy=_robust_share(model, attacked, threat, size) if threat else None,
+            )
+
+        with evaluating(model), torch.no_grad():
+            return in_batches_of(BATCH_SIZE, check)
+
+    def _has_collapsed(self, model: nn.Module, predicted: Tensor, size: int) -> bool:
+        commonest = predicted.bincount().argmax()
+        answers = predicted[self.validation.labels != commonest]
+        rows = (self.training.labels != commonest).nonzero().flatten()
+        if len(answers) < FEWEST_OTHERS and len(rows):
+            rows = rows[torch.randperm(len(rows), generator=stream(0))[: FEWEST_OTHERS - len(answers)]]
+            answers = torch.cat([answers, _predict(model, self.training.subset(rows), size)])
+        return len(answers) > 0 and _share(answers == commonest) > COLLAPSED_SHARE
+
+    def warnings(self, model: nn.Module, history: list[Check]) -> list[str]:
+        """What went wrong in a phase. `model` has the weights that were kept."""
+        found = diagnose(history)
+        if isinstance(model, DiagnosesTraining) and not best_check(history).collapsed:
+            with evaluating(model), torch.no_grad():
+                found += in_batches_of(
+                    BATCH_SIZE, lambda size: model.training_warnings(_on(model, self.validation, size))
+                )
+        return found
+
+
+def _on(model: nn.Module, images: ImageSet, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches on the model's device."""
     device = next(model.parameters()).device
-    with evaluating(model), torch.no_grad():
-        forward = model.bits if isinstance(model, ECOC) else model
-        batches = (images.batch(rows)[0].to(device, torch.float32) for rows in torch.arange(len(images)).split(size))
-        outputs = torch.cat([forward(pixels) for pixels in batches])
-        predicted = (model.decode(outputs) if isinstance(model, ECOC) else outputs).argmax(1).cpu()
-        return Check(
-            step,
-            loss,
-            clean_accuracy=_share(predicted == images.labels),
-            commonest_share=int(predicted.bincount().max()) / len(images),
-            stuck_bits=int(((outputs > 0) == (outputs[0] > 0)).all(0).sum()) if isinstance(model, ECOC) else 0,
-            robust_accuracy=_robust_share(model, attacked, threat, device, size) if threat else None,
-        )
+    for pixels, labels in batches_of(images, size):
+        yield pixels.to(device, torch.float32), labels.to(device)
+
+
+def _predict(model: nn.Module, images: ImageSet, size: int) -> Tensor:
+    return torch.cat([model(pixels).argmax(1) for pixels, _ in _on(model, images, size)]).cpu()
 
 
 def _share(flags: Tensor) -> float:
     return int(flags.sum()) / len(flags)
 
 
-def _robust_share(model: nn.Module, images: ImageSet, threat: Threat, device: torch.device, size: int) -> float:
-    pixels, labels = images.batch()
+def _robust_share(model: nn.Module, images: ImageSet, threat: Threat, size: int) -> float:
     surface = next(iter(model.surfaces().values())) if isinstance(model, OffersSurfaces) else own_surface(model)
-    rows = Rows(pixels.to(device, torch.float32), labels.to(device))
+    engine = Engine(threat, stream(0), size)
     with frozen(model.modules()):
-        return _share(Engine(threat, stream(0), size).run(ATTACK, surface, rows).gap > 0)
+        gaps = [engine.run(ATTACK, surface, Rows(*batch)).gap for batch in _on(model, images, len(images))]
+    return _share(torch.cat(gaps) > 0)
 
 
 def most_robust(history: list[Check]) -> Check:
@@ -83,29 +127,24 @@ def best_check(history: list[Check]) -> Check:
     return best if _merit(best) > _merit(last) + CLEAR_LEAD else last
 
 
-def _collapsed(check: Check) -> bool:
-    return check.commonest_share > 0.98
-
-
 def _merit(check: Check) -> float:
-    return 0.0 if _collapsed(check) else check.robust_accuracy or 0.0
+    return 0.0 if check.collapsed else check.robust_accuracy or 0.0
 
 
 def diagnose(history: list[Check]) -> list[str]:
     kept, last = best_check(history), history[-1]
     warnings = []
-    if _collapsed(last):
+    if last.collapsed:
         warnings.append(
             f"Training collapsed: at its end, the model gave one class to {last.commonest_share:.0%} of the validation "
-            "images. Train for longer, or lower the learning rate or eps."
+            "images, and to nearly all images of the other classes. Train for longer, or lower the learning "
+            "rate or eps."
         )
     elif _merit(last) < _merit(kept) - 0.15 and last.clean_accuracy >= kept.clean_accuracy - 0.05:
         warnings.append(
             f"Catastrophic overfitting: validation robust accuracy fell from {_merit(kept):.0%} to {_merit(last):.0%} "
             "while clean accuracy held. The model learnt to fool its own training attack; raise attack_steps."
         )
-    if kept.stuck_bits and not _collapsed(kept):
-        warnings.append(f"{kept.stuck_bits} of the code's bits collapsed: each gives one answer for every image.")
     if kept is not last:
         warnings.append(f"The weights of step {kept.step} were kept, as the most robust on validation images.")
     return warnings

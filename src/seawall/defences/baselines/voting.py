@@ -1,11 +1,16 @@
 """Soft-voting ensembles, the ECOC paper's baseline."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from seawall.models.surfaces import LINEAR, Scores, Surface
 from seawall.nets.grouped import Ensemble
+from seawall.runtime.errors import require_positive
+from seawall.training.architecture import Architecture
+from seawall.training.networks import MOST_NETWORKS, Networks
+from seawall.training.settings import require_at_most
 
 
 def _vote(logits: Tensor) -> Tensor:
@@ -13,7 +18,13 @@ def _vote(logits: Tensor) -> Tensor:
 
 
 class SoftVoting(Ensemble):
-    """Scores each class by the sum of the members' probabilities."""
+    """Scores each class by the sum of the members' probabilities.
+
+    Args:
+        networks: Modules from pixels to class scores.
+        alike: A promise that the networks differ in their weights alone and draw no random numbers, so that they can
+            run as one computation.
+    """
 
     def __init__(self, networks: Sequence[nn.Module], alike: bool = False) -> None:
         super().__init__(networks, alike)
@@ -31,3 +42,16 @@ class SoftVoting(Ensemble):
             return Scores((logits / 2).log_softmax(2).logsumexp(0), _vote(logits.detach()))
 
         return {LINEAR: summed, "softened vote": softened}
+
+
+@dataclass(frozen=True)
+class VotingEnsemble(Architecture):
+    members: int = 6
+    kind = "voting"
+
+    def __post_init__(self) -> None:
+        require_positive(members=self.members)
+        require_at_most(MOST_NETWORKS, members=self.members)
+
+    def build(self, networks: Networks) -> nn.Module:
+        return SoftVoting(networks.make(self.members), networks.alike)

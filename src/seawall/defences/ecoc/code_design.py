@@ -21,6 +21,11 @@ def design_code(classes: int, bits: int, seed: int = 0) -> Tensor:
     """A (classes, bits) tensor of -1 and +1, with rows far apart and then columns far apart.
 
     A column is repeated only when every way to split the classes is already in use.
+
+    Args:
+        classes: The number of rows, one for each class.
+        bits: The number of columns, one for each binary classifier.
+        seed: The seed of the search. It gives the same code on every machine.
     """
     check_size(classes, bits)
     classes, bits = int(classes), int(bits)

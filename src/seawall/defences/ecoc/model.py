@@ -1,6 +1,6 @@
-"""Error-correcting output code ensembles (Philippon and Gagné, 2023)."""
+"""The ECOC ensemble as a PyTorch module."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from seawall.defences.ecoc import diversity
 from seawall.defences.ecoc.codes import check_code
 from seawall.models.surfaces import LINEAR, Scores, Surface
-from seawall.nets.grouped import Ensemble
+from seawall.nets.grouped import Ensemble, Stack
 from seawall.runtime.errors import InputError
 
 
@@ -29,12 +29,24 @@ class Member(nn.Module):
 
 
 def hinge_loss(bits: Tensor, codewords: Tensor) -> Tensor:
-    """Equation (1), summed over the bits: (batch, bits) to (batch,)."""
+    """The ECOC paper's equation (1), summed over the bits: one loss for each image.
+
+    Args:
+        bits: The networks' outputs, as (batch, bits).
+        codewords: The -1 and +1 of each image's class, in the same shape.
+    """
     return (1 - bits * codewords).relu().sum(1)
 
 
 class ECOC(Ensemble):
-    """ECOC(N, K): a (classes, N) code, and N / K networks that each give K bits."""
+    """ECOC(N, K): networks that each give K of a code's N bits. It maps pixels to class scores.
+
+    Args:
+        networks: N / K modules from pixels to (batch, K).
+        code: A (classes, N) matrix of -1 and +1, or of 0 and 1, such as `seawall.design_code` gives.
+        alike: A promise that the networks differ in their weights alone and draw no random numbers, so that they can
+            run as one computation.
+    """
 
     def __init__(self, networks: Sequence[nn.Module], code: Tensor, alike: bool = False) -> None:
         code = check_code(code)
@@ -45,17 +57,38 @@ class ECOC(Ensemble):
 
     @property
     def code(self) -> Tensor:
+        """The (classes, N) matrix of -1 and +1."""
         return torch.cat([member.get_buffer("columns") for member in self.members], dim=1)
 
     def bits(self, pixels: Tensor) -> Tensor:
+        """The members' outputs, as (batch, N).
+
+        Args:
+            pixels: A batch of images in [0, 1].
+        """
         return self.each_output(pixels).transpose(0, 1).flatten(1)
 
     def decode(self, bits: Tensor) -> Tensor:
-        """Equation (2). The prediction (3) is the largest score."""
+        """The class scores of the paper's equation (2): the tanh of the bits, correlated with each codeword.
+
+        Args:
+            bits: What `bits` returned.
+        """
         return bits.tanh() @ self.code.T
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.decode(self.bits(pixels))
+
+    def as_one_member(self, stack: Stack, numbers: Sequence[int]) -> tuple[nn.Module, int]:
+        # Each member's labels point to its own rows of the joined columns.
+        columns = [self.members[number].get_buffer("columns") for number in numbers]
+        return Member(stack, torch.cat(columns)), len(columns[0])
+
+    def training_warnings(self, batches: Iterable[tuple[Tensor, Tensor]]) -> list[str]:
+        pairs = [(self.bits(pixels) > 0, self.code[labels] > 0) for pixels, labels in batches]
+        answers, truths = (torch.cat(part) for part in zip(*pairs, strict=True))
+        stuck = int(((answers == answers[0]).all(0) & (truths != truths[0]).any(0)).sum())
+        return [f"{stuck} of the code's bits collapsed: each gives one answer for every image."] if stuck else []
 
     def describe_defence(self, clean: Tensor, attacked: Tensor, labels: Tensor) -> dict[str, Any]:
         return {"ecoc": diversity.describe(list(self.members), self.code, clean, attacked, labels)}

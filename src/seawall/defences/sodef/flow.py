@@ -76,6 +76,10 @@ class Flow(nn.Module):
             )
         return path[-1]
 
+    @property
+    def is_adaptive(self) -> bool:
+        return SOLVERS[self.solver] is ADAPTIVE
+
     def unroll(self) -> None:
         """Swap torchdiffeq's solver for plain steps, which can be exported."""
         if self.solver != "fitted":

@@ -32,7 +32,25 @@ OUTPUTS = {"max-distance": max_distance, "orthogonal": random_orthogonal, "train
 
 
 class ODEHead(nn.Module):
-    """(batch, features) to class scores: `z0 = project(features)`, `dz/dt = f(z)`, `scores = V^T z(T)`."""
+    """(batch, features) to class scores: `z0 = project(features)`, `dz/dt = f(z)`, `scores = V^T z(T)`.
+
+    Args:
+        features: The number of features that the backbone gives.
+        classes: The number of classes.
+        dimension: The size of the state z. It is at least the number of classes.
+        field: f. One of `sine`, `two-layer`, `mlp`, `stable-linear`, `linear`, `timed` and `none`, or a module that
+            maps a time and (batch, dimension) states to their velocities.
+        output: V. `max-distance` and `orthogonal` are fixed, and `trainable` is not.
+        time: T, the time for which the state flows.
+        solver: `fitted`, which takes equal Runge-Kutta steps, or torchdiffeq's `dopri5`, `adjoint-dopri5`,
+            `adaptive_heun`, `euler`, `midpoint` or `rk4`.
+
+    Attributes:
+        project: The linear map from the features to z0.
+        flow: `flow(states)` carries (batch, dimension) states from z0 to z(T). `flow.field` is f, and
+            `flow.fit(states)` chooses the `fitted` solver's number of steps for these z0.
+        output: The last layer, from z(T) to the scores.
+    """
 
     def __init__(
         self,
@@ -57,7 +75,13 @@ class ODEHead(nn.Module):
 
 
 class SODEF(nn.Module):
-    """An ODE head on a backbone. `readout` is the backbone's own last layer, kept so that audits can attack it."""
+    """An ODE head on a backbone. It maps pixels to class scores.
+
+    Args:
+        backbone: A module from pixels to (batch, features).
+        readout: The backbone's own last layer, from features to class scores. It is kept so that audits can attack it.
+        head: The ODE head, which takes that layer's place.
+    """
 
     centres: Tensor
 
@@ -72,10 +96,16 @@ class SODEF(nn.Module):
         return scores
 
     def undefended(self) -> nn.Module:
+        """The classifier without the ODE head: the backbone and its readout. It shares this model's weights."""
         return nn.Sequential(self.backbone, self.readout)
 
-    def states(self, pixels: Tensor) -> Tensor:
-        return torch.cat([self.head.project(self.backbone(batch)) for batch in pixels.split(BATCH_SIZE)])
+    def states(self, images: Tensor) -> Tensor:
+        """The (batch, dimension) states z0 at which the flow starts. `head.flow(states)` gives z(T).
+
+        Args:
+            images: A batch of images in [0, 1].
+        """
+        return torch.cat([self.head.project(self.backbone(batch)) for batch in images.split(BATCH_SIZE)])
 
     def describe_defence(self, clean: Tensor, attacked: Tensor, labels: Tensor) -> dict[str, Any]:
         flow = self.head.flow

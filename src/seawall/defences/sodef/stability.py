@@ -53,7 +53,13 @@ def _safe_exp(exponent: Tensor) -> Tensor:
 
 
 def equation7(field: nn.Module, states: Tensor, weights: tuple[float, float, float] = (1, 0.05, 0.05)) -> Tensor:
-    """The three regularisers of the paper's equation (7), as a mean over the batch."""
+    """The three regularisers of the SODEF paper's equation (7), as a mean over the batch.
+
+    Args:
+        field: The vector field, such as `head.flow.field`.
+        states: The (batch, dimension) states z0.
+        weights: Of the penalties on the speed, on the Jacobian's diagonal, and on its rows' lack of diagonal dominance.
+    """
     velocity, diagonal, excess = terms(field, states, by_rows=True)
     parts = lengths(velocity), _safe_exp(diagonal.sum(1)), _safe_exp(excess.sum(1))
     return (weights[0] * parts[0] + weights[1] * parts[1] + weights[2] * parts[2]).mean()
@@ -66,7 +72,13 @@ def released_penalty(found: Terms, weights: tuple[float, float, float]) -> Tenso
 
 
 def released(field: nn.Module, states: Tensor, weights: tuple[float, float, float] = (0.2, 10, 10)) -> Tensor:
-    """The regularisers of the released code. They act on each coordinate, and ask for dominance by columns."""
+    """The regularisers of SODEF's released code. They act on each coordinate, and ask for dominance by columns.
+
+    Args:
+        field: The vector field, such as `head.flow.field`.
+        states: The (batch, dimension) states z0.
+        weights: Of the penalties on the speed, on the Jacobian's diagonal, and on its lack of diagonal dominance.
+    """
     return released_penalty(terms(field, states, by_rows=False), weights)
 
 

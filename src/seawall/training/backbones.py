@@ -12,19 +12,21 @@ from seawall.models.surgery import take_apart
 from seawall.nets.normalise import normalisation_of
 from seawall.runtime.seeds import seeded
 from seawall.runtime.storage import digest
-from seawall.training.plan import Backbone
+from seawall.training.plan import BackboneRecord
+from seawall.training.rebuild import rebuild_backbone
+from seawall.training.registry import Registry
 
 
 @dataclass(frozen=True)
-class Given:
+class Backbone:
     model: nn.Module
-    record: Backbone
+    record: BackboneRecord
     code: nn.Module | None  # the part that only the user can supply again
 
 
-def open_backbone(model: nn.Module, shape: Shape) -> Given:
+def open_backbone(model: nn.Module, shape: Shape, registry: Registry) -> Backbone:
     known = about(model)
-    own = Backbone("", digest(model.state_dict().values()), take_apart(model, shape).classes)
+    own = BackboneRecord("", digest(model.state_dict().values()), take_apart(model, shape).classes)
     record, code = replace(own, run=known.plan), model
     if known.source and not known.plan and (normalise := normalisation_of(model)):
         mean, std = (tuple(values.flatten().tolist()) for values in (normalise.mean, normalise.std))
@@ -32,17 +34,17 @@ def open_backbone(model: nn.Module, shape: Shape) -> Given:
     if is_library(known.source):
         record = replace(record, source=known.source)
     if record.needs_code:
-        return Given(model, record, code)
-    if known.plan and known.plan.backbone and known.plan.backbone.needs_code:
-        return Given(model, own, model)
-    return Given(model, record, None) if _rebuilds(record, model, shape) else Given(model, own, model)
+        return Backbone(model, record, code)
+    if known.plan and known.plan.needs:
+        return Backbone(model, own, model)
+    return Backbone(model, record, None) if _rebuilds(record, model, shape, registry) else Backbone(model, own, model)
 
 
 @torch.no_grad()
-def _rebuilds(record: Backbone, model: nn.Module, shape: Shape) -> bool:
+def _rebuilds(record: BackboneRecord, model: nn.Module, shape: Shape, registry: Registry) -> bool:
     """A model that seawall opened may have been edited since."""
     with seeded(0):
-        rebuilt, pixels = record.rebuild(), torch.rand(2, *shape)
+        rebuilt, pixels = rebuild_backbone(record, registry), torch.rand(2, *shape)
     if repr(rebuilt) != repr(model):
         return False
     rebuilt.load_state_dict(model.state_dict())

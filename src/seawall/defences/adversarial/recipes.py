@@ -1,0 +1,39 @@
+"""The recipes of adversarial training."""
+
+from collections.abc import Callable
+
+from seawall.defences.adversarial.objectives import Trades
+from seawall.runtime.errors import InputError
+from seawall.training.objectives import Adversary, CrossEntropy, Objective
+from seawall.training.optimiser import Schedule
+from seawall.training.recipe import WIDE_EPS, Recipe, Task
+from seawall.training.registry import Defence
+
+# Adversarial training underfits, and gains from larger steps than plain training.
+ADVERSARIAL_LR, ADVERSARIAL_MUON_LR = 0.015, 0.04
+
+
+def _recipe(task: Task, objective: Callable[[Adversary], Objective], epochs: float) -> Recipe:
+    if task.paper:
+        raise InputError("This recipe is a baseline that the ECOC paper lacks, so it has no --paper settings.")
+    threat = task.threat()
+    steps = 7 if threat.eps >= WIDE_EPS else 3
+    return Recipe(
+        network="resnet" if task.colour else "cnn",
+        objective=objective(Adversary(threat, steps, step_size=1.8 / steps)),
+        schedule=Schedule(task.epochs(epochs), 128, ADVERSARIAL_LR, ADVERSARIAL_MUON_LR, weight_decay=0.05, checks=8),
+        augmentation=task.augmentation(),
+    )
+
+
+def pgd_at(task: Task) -> Recipe:
+    """One small network with PGD adversarial training."""
+    return _recipe(task, CrossEntropy, epochs=8)
+
+
+def trades(task: Task) -> Recipe:
+    """One small network with TRADES."""
+    return _recipe(task, Trades, epochs=30)
+
+
+DEFENCE = Defence(recipes=[pgd_at, trades])

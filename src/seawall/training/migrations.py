@@ -1,0 +1,38 @@
+"""The records of runs and checkpoints, from each older format to the next."""
+
+from seawall.runtime.records import Fields
+
+
+def run_from_1(run: Fields) -> Fields:
+    return run | {
+        "plan": _plan_from_1(run["plan"]),
+        "kept": run["kept"] and _check_from_1(run["kept"]),
+        "checksums": {},
+    }
+
+
+def checkpoint_from_1(position: Fields) -> Fields:
+    return {"position": position | {"history": list(map(_check_from_1, position["history"]))}, "checksum": None}
+
+
+def _check_from_1(check: Fields) -> Fields:
+    return check | {"collapsed": check["commonest_share"] > 0.98}
+
+
+def _plan_from_1(plan: Fields) -> Fields:
+    """Version 1 had one group of settings for each part of any recipe."""
+    recipe, backbone = plan["recipe"], plan["backbone"]
+    settings = {**recipe["architecture"], **recipe["method"], **recipe["schedule"], **recipe["augmentation"]}
+    settings |= {**(recipe["head"] or {}), "codewords": plan["code"]}
+    kind = settings.pop("kind")
+    if backbone and backbone["run"]:
+        backbone = backbone | {"run": _plan_from_1(backbone["run"])}
+    return {
+        **{key: plan[key] for key in ("name", "inputs", "data_digest", "seed")},
+        "architecture": "ode-head" if recipe["head"] else kind,
+        "settings": settings,
+        "backbone": backbone,
+        "task": None,
+        "code_digests": {},
+        "needs": ["backbone"] if backbone and not (backbone["run"] or backbone["source"]) else [],
+    }
