@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from seawall.api.load import load
     from seawall.api.train import train
     from seawall.api.verify import verify
-    from seawall.auditing.result import AuditResult, load_audit
+    from seawall.auditing.result import AuditResult
+    from seawall.auditing.stored import load_audit
     from seawall.defences.ecoc.code_design import design_code
 
 __all__ = [
@@ -35,7 +36,7 @@ _HOMES = {
     "design_code": "defences.ecoc.code_design",
     "export": "api.export",
     "load": "api.load",
-    "load_audit": "auditing.result",
+    "load_audit": "auditing.stored",
     "train": "api.train",
     "verify": "api.verify",
 }

@@ -30,7 +30,7 @@ def test_train_then_audit(cli, tmp_path):
     )
     stored = json.loads((out / "result.json").read_text())
     assert status == 0
-    assert stored == {"format": "seawall-audit", "version": 1, **json.loads(printed)}
+    assert stored == {"format": "seawall-audit", "version": 2, **json.loads(printed)}
     result = seawall.audit(seawall.load(run), "sample", ["4/255", "8/255"], n=40, progress=False)
     for field in "clean_accuracy", "robust_accuracy", "reliable", "findings":
         assert stored[field] == getattr(result, field)

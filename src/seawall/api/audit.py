@@ -3,38 +3,42 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import cattrs
 import torch
 
+from seawall.auditing.assembly import assemble_result
+from seawall.auditing.checkpoints import SCRATCH_FILES, Checkpoints
+from seawall.auditing.config import AuditConfig, Models
 from seawall.auditing.protocols.catalogue import PROTOCOLS, Protocol
+from seawall.auditing.protocols.outside import OutsideAttack, name_attacks
 from seawall.auditing.provenance import Provenance, take_provenance, weights_digest
-from seawall.auditing.result import RECORD, AuditResult, load_audit, write_result
-from seawall.auditing.runner import AuditConfig, Auditor
+from seawall.auditing.result import AuditResult
 from seawall.auditing.search.effort import EFFORTS
-from seawall.auditing.statistics import paired_difference
+from seawall.auditing.stored import SUMMARY, TENSORS, load_audit, write_result
 from seawall.data.classes import with_classes
 from seawall.data.images import ImageSet
 from seawall.data.sources import Data, load_test
 from seawall.defences.catalogue import find_section
 from seawall.models.about import about
-from seawall.models.adapter import CallOptions, Model, ModelAdapter, adapted
+from seawall.models.adapter import CallOptions, Model, adapted
+from seawall.models.behaviour import probe_behaviour, tolerance
 from seawall.models.outputs import Key
-from seawall.models.surfaces import SitsOnBackbone
 from seawall.nets.normalise import PerChannel
 from seawall.runtime import storage
+from seawall.runtime.code_digest import code_digest
 from seawall.runtime.devices import Device
 from seawall.runtime.errors import InputError, look_up, require_positive, require_whole
-from seawall.runtime.progress import progress_bar, tell
+from seawall.runtime.outputs import DraftFolder, draft_folder
+from seawall.runtime.progress import tell
 from seawall.runtime.ranks import together
 from seawall.threats.catalogue import Eps, make_threat
 from seawall.threats.threat import Threat
 from seawall.training import runs
 
-BEGUN = "begun.json"
+REPORT = "report.html"
 
 
 def audit(
@@ -50,10 +54,12 @@ def audit(
     split_of: storage.PathLike | None = None,
     minutes: float | None = None,
     surrogates: Sequence[Model] = (),
+    attacks: Sequence[OutsideAttack] = (),
     protocol: str | Protocol = "seawall",
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
     output: Key = None,
+    scores: str | None = None,
     device: Device = None,
     batch_size: int | None = None,
     distributed: bool | None = None,
@@ -61,72 +67,78 @@ def audit(
 ) -> AuditResult:
     """Attack a classifier, and count the images that it gets right whatever the attacks do within `eps`.
 
-    `model` maps (batch, channels, height, width) pixels in [0, 1] to class scores. It is left as it was found.
-
     Args:
+        model: Maps (batch, channels, height, width) pixels in [0, 1] to class scores. It is left as it was found.
         data: A pair (images, labels), a Dataset, a DataLoader, a path or a data set's name.
         eps: The radius in pixel units, such as 0.03 or "8/255". Several values give an accuracy curve.
+        norm: "linf" or "l2".
+        effort: "quick", "standard" or "thorough".
+        seed: The seed of every random choice.
         out: A folder for the result and its report. The same call again resumes the audit, or loads it.
         n: Audit a random sample of this many images.
         split_of: A run's folder. Audit on the images that it held out, at its image size.
         minutes: Stop attacking after this long. The result is then labelled as cut short.
         surrogates: Other models for the same task, whose gradients may guide the attacks.
+        attacks: Your own attacks, to run on the images that the protocol leaves standing. Each is called as
+            `attack(model, images, labels, eps)`, with a module from pixels to logits, and returns one image for each.
         protocol: "seawall", "autoattack", "ecoc-paper" or "sodef-paper".
-        mean, std: The normalisation that the model and the surrogates expect.
+        mean: The mean that the model and the surrogates expect to be subtracted, as one number or one for each channel.
+        std: The standard deviation that they expect to be divided by.
         output: The position or name of the scores, where the model returns several tensors.
+        scores: "logits" or "probabilities". It is needed only for a single output that could be either.
         device: Run a copy of the model on this device. By default, it runs where it is.
+        batch_size: The most images in one call of the model. By default, fitted to the model and the device.
         distributed: Share the images among the ranks. By default, under torchrun, unless you made the process group.
+        progress: Show the progress on standard error.
     """
     look_up("effort", effort, EFFORTS)
     require_whole(seed=seed, n=n, batch_size=batch_size)
     require_positive(n=n, minutes=minutes, batch_size=batch_size)
     deadline = time.monotonic() + 60 * (minutes or math.inf)
-    attacks = look_up("protocol", protocol, PROTOCOLS) if isinstance(protocol, str) else protocol
-    threats, folder = _threats(norm, eps), None if out is None else Path(out).expanduser()
-    if folder and not (folder / RECORD).exists():
-        storage.require_publishable(folder)
-    with torch.inference_mode(False):
-        images = _images_for(model, data, split_of).sample(n or 2**62, seed)
+    with ExitStack() as stack:
+        config = AuditConfig(
+            threats=_threats(norm, eps),
+            protocol=look_up("protocol", protocol, PROTOCOLS) if isinstance(protocol, str) else protocol,
+            effort=effort,
+            seed=int(seed),
+            attacks=name_attacks(_functions("attacks", attacks)),
+            ranks=stack.enter_context(together(distributed)),
+        )
+        ranks, folder = config.ranks, None
+        if out is not None:
+            files = SUMMARY, TENSORS, REPORT, *SCRATCH_FILES
+            folder = stack.enter_context(draft_folder(out, "audit", record=SUMMARY, files=files, ranks=ranks))
+        with torch.inference_mode(False):
+            images = _images_for(model, data, split_of).sample(n or 2**62, seed)
 
-    calling = CallOptions(mean, std, output, device, batch_size)
-    with together(distributed) as ranks, adapted(model, images, calling, seed) as adapter:
-        images, config = adapter.match_labels(images), AuditConfig(threats, attacks, effort, int(seed), ranks)
-        companions = adapter.companions([surrogates] if callable(surrogates) else surrogates)
-        provenance = take_provenance(adapter, images, _settings(config, minutes, adapter, companions))
-        if folder and ranks.decide(lambda: _open_folder(folder, provenance)):
+        options = CallOptions(mean=mean, std=std, output=output, device=device, batch_size=batch_size, scores=scores)
+        adapter = stack.enter_context(adapted(model, images, options, seed))
+        images = adapter.match_labels(images)
+        models = Models(
+            adapter,
+            behaviour=probe_behaviour(adapter, images.batch(slice(3))[0].to(adapter.device)),
+            surrogates=[adapter.for_model(other, "surrogate") for other in _functions("surrogates", surrogates)],
+        )
+        provenance = take_provenance(models, images, _settings(config, models, minutes))
+        if folder:
+            ranks.decide(lambda: _require_same_audit(folder, provenance, tolerance(adapter, adapter.probe_scores)))
+        if folder and folder.finished:
             if progress:
-                tell(f"{folder} already holds this audit.")
-            return load_audit(folder)
-        auditor = Auditor(adapter, companions, images, config)
-        if (seen := about(model).seen) is not None and (known := int(seen.among(images).sum())) > len(images) / 20:
-            words = f"{known} of the {len(images)} images were used in training, so new images may fare worse."
-            auditor.account.record.find("seen", words)
-        with progress_bar("Auditing", progress) as update:
-            auditor.run(deadline, update, folder and storage.draft_of(folder))
-        result = auditor.result(provenance)
-        if metrics := about(model).metrics:
-            result.details["training"] = metrics
-        if isinstance(adapter.model, SitsOnBackbone) and config.protocol.name == "seawall":
-            (backbone,) = adapter.companions([adapter.model.undefended()])
-            result = _beside_backbone(result, Auditor(backbone, [], images, config), deadline, progress)
+                tell(f"{out} already holds this audit.")
+            return load_audit(folder.path)
+        result = assemble_result(
+            models, images, config, provenance, deadline=deadline, folder=folder, progress=progress
+        )
         if folder:
             ranks.decide(lambda: _publish(result, folder))
     return result
 
 
-def _beside_backbone(result: AuditResult, auditor: Auditor, deadline: float, progress: bool) -> AuditResult:
-    with progress_bar("Auditing the backbone alone", progress) as update:
-        auditor.run(deadline, update)
-    alone = auditor.result(result.provenance)
-    summary, fields = alone.summary(), ("clean_accuracy", "robust_accuracy", "interval", "cut_short")
-    gain, interval, real = paired_difference(result.robust, alone.robust)
-    section = {name: summary[name] for name in fields} | {
-        "gain": gain,
-        "gain_interval": list(interval),
-        "real": real,
-    }
-    totals = {"passes": result.passes + alone.passes, "seconds": result.seconds + alone.seconds}
-    return replace(result, details=result.details | {"backbone": section}, **totals)  # type: ignore[arg-type]
+def _functions(name: str, given: Any) -> list[Any]:
+    functions = [given] if callable(given) or isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if strangers := [one for one in functions if not callable(one)]:
+        raise InputError(f"{name} takes a list of functions or modules, and not of {type(strangers[0]).__name__}.")
+    return functions
 
 
 def _threats(norm: str, eps: Eps | Iterable[Eps]) -> list[Threat]:
@@ -134,7 +146,7 @@ def _threats(norm: str, eps: Eps | Iterable[Eps]) -> list[Threat]:
     values: list[Eps] = list(eps) if several else [eps]  # type: ignore[arg-type, list-item]
     if not values:
         raise InputError("Give at least one eps.")
-    return sorted({make_threat(norm, value) for value in values}, key=lambda threat: -threat.eps)
+    return sorted({make_threat(norm, value) for value in values}, key=lambda threat: threat.eps)
 
 
 def _images_for(model: Model, data: Data, split_of: storage.PathLike | None) -> ImageSet:
@@ -149,50 +161,41 @@ def _images_for(model: Model, data: Data, split_of: storage.PathLike | None) -> 
     return with_classes(images, known.class_names, known.aliases) if known.class_names else images
 
 
-def _settings(
-    config: AuditConfig, minutes: float | None, adapter: ModelAdapter, companions: list[ModelAdapter]
-) -> dict[str, Any]:
-    normalise = adapter.normalise
+def _settings(config: AuditConfig, models: Models, minutes: float | None) -> dict[str, Any]:
+    options, normalise = models.adapter.options, models.adapter.call.normalise
     return {
-        "eps": [threat.eps for threat in config.threats],
+        "eps": [threat.eps for threat in reversed(config.threats)],
         "norm": config.threats[0].norm,
         "protocol": repr(config.protocol),
         "effort": config.effort,
         "seed": config.seed,
         "minutes": minutes,
-        "surrogates": [weights_digest(companion) for companion in companions],
+        "surrogates": [weights_digest(surrogate) for surrogate in models.surrogates],
+        "attacks": [code_digest(attack) for attack in config.attacks.values()],
         "mean": normalise and normalise.mean.flatten().tolist(),
         "std": normalise and normalise.std.flatten().tolist(),
-        "output": adapter.calling.output,
-        "batch size": adapter.calling.batch_size,
+        "output": options.output,
+        "scores": options.scores,
+        "layout": models.adapter.call.layout,
+        "batch size": options.batch_size,
     }
 
 
-def _open_folder(folder: Path, provenance: Provenance) -> bool:
-    """Whether the folder has this audit, finished. A folder with another audit, finished or not, is refused."""
-    draft, finished = storage.draft_of(folder), (folder / RECORD).exists()
-    if finished:
-        place, stored = folder, load_audit(folder).provenance
-    elif any(draft.glob("block-*")):
-        place, stored = draft, cattrs.structure(storage.read_record("seawall-audit-begun", draft / BEGUN), Provenance)
-    else:
-        if not (draft / BEGUN).exists():
-            storage.require_vacant(draft)
-        storage.write_atomically(draft / BEGUN, storage.encode("seawall-audit-begun", cattrs.unstructure(provenance)))
-        return False
-    if changes := ", ".join(provenance.differences(stored)):
+def _require_same_audit(folder: DraftFolder, provenance: Provenance, tolerance: float) -> None:
+    """A folder with another audit, finished or not, is refused."""
+    checkpoints = Checkpoints(folder)
+    stored = load_audit(folder.path).provenance if folder.finished else checkpoints.stored_provenance()
+    if stored is None:
+        checkpoints.begin(provenance)
+    elif changes := ", ".join(provenance.differences(stored, tolerance)):
         raise InputError(
-            f"{place} holds another audit (it differs in: {changes}). Choose another folder, or remove it."
+            f"{folder.path} holds another audit (it differs in: {changes}). Choose another folder, or remove it."
         )
-    return finished
 
 
-def _publish(result: AuditResult, folder: Path) -> None:
+def _publish(result: AuditResult, folder: DraftFolder) -> None:
     from seawall.report.pages import audit_page  # most audits write no report, and its libraries are slow to import
 
-    draft = storage.draft_of(folder)
-    write_result(result, draft)
-    storage.write_atomically(draft / "report.html", audit_page(result, find_section))
-    storage.publish(folder)
-    for scaffold in folder / BEGUN, *folder.glob("block-*"):
-        scaffold.unlink()
+    write_result(result, folder)
+    folder.write(REPORT, audit_page(result, find_section))
+    folder.publish()

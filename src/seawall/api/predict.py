@@ -25,20 +25,23 @@ class Prediction:
     confidence: float  # the softmax of the scores; it is not calibrated
 
 
-def predict(model: Model, paths: Sequence[Path], output: Key = None) -> Iterator[Prediction]:
+def predict(model: Model, paths: Sequence[Path], output: Key = None, scores: str | None = None) -> Iterator[Prediction]:
     found = [file for path in paths for file in files_below(path)]
     if not found:
         raise InputError(f"There are no images in {', '.join(map(str, paths))}.")
     known = about(model)
     shape = known.shape or usual_shape(found)
-    first = read_images(found[:: max(1, len(found) // 16)], shape)
+    first = read_images(found[:1], shape)
     sample = ImageSet(first, torch.zeros(len(first), dtype=torch.long))
-    with adapted(model, sample, CallOptions(output=output), seed=0) as adapter, progress_bar("Predicting") as update:
+    with (
+        adapted(model, sample, CallOptions(output=output, scores=scores), seed=0) as adapter,
+        progress_bar("Predicting") as update,
+    ):
         names = dict(enumerate(known.class_names)) | {NO_CLASS: ""}
         for start in range(0, len(found), adapter.rows_per_run):
             update(start / len(found), f"{start:,} images")
             some = found[start : start + adapter.rows_per_run]
-            scores = adapter.deployed(as_floats(read_images(some, shape).to(adapter.device)))
-            confidences = scores.softmax(1).amax(1).nan_to_num(0).tolist()
-            for file, label, confidence in zip(some, predictions(scores).tolist(), confidences, strict=True):
+            deployed = adapter.deployed(as_floats(read_images(some, shape).to(adapter.device)))
+            confidences = adapter.format.logits(deployed).softmax(1).amax(1).nan_to_num(0).tolist()
+            for file, label, confidence in zip(some, predictions(deployed).tolist(), confidences, strict=True):
                 yield Prediction(str(file), label, names.get(label, str(label)), round(confidence, 4))

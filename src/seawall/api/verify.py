@@ -6,12 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from seawall.auditing.context import Record
 from seawall.auditing.provenance import weights_digest
 from seawall.auditing.result import AuditResult
-from seawall.auditing.sanity import check_steadiness
 from seawall.data.images import ImageSet
 from seawall.models.adapter import CallOptions, Model, ModelAdapter, adapted
+from seawall.models.behaviour import probe_behaviour
 from seawall.models.foreign import is_library, runs_code
 from seawall.models.scores import predictions
 from seawall.runtime.errors import InputError
@@ -44,7 +43,7 @@ def verify(result: AuditResult, model: Model) -> Verification:
     calling = CallOptions(*(stored.settings[key] for key in ("mean", "std", "output")))
     with adapted(model, images, calling, result.seed) as adapter:
         same_weights = weights_digest(adapter) == stored.weights
-        steadiness = check_steadiness(adapter, images.batch(slice(4))[0], Record())
+        steadiness = probe_behaviour(adapter, images.batch(slice(3))[0].to(adapter.device))
         blocks = torch.arange(len(images)).split(adapter.rows_per_run)
         correct, broken_at = map(
             torch.cat, zip(*(_judge(adapter, result, images, rows) for rows in blocks), strict=True)

@@ -1,7 +1,8 @@
 """The one attack loop. An attack is a loss, a step rule, a stop rule and a keep rule."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ from seawall.models.scores import lead
 from seawall.models.surfaces import Scores, Surface
 from seawall.runtime.devices import may_read
 from seawall.runtime.rows import where_rows
+from seawall.runtime.seeds import seeded
 from seawall.threats.threat import Threat
 
 # Takes the guide's scores, the true labels and the targets, if any. Gives one value per row, to be raised.
@@ -90,6 +92,23 @@ class Outcome(NamedTuple):
     point: Tensor
     gap: Tensor
 
+    @classmethod
+    def unattacked(cls, points: Tensor) -> "Outcome":
+        return cls(points.clone(), points.new_full((len(points),), torch.inf))
+
+
+class Checkpoints(Protocol):
+    """Where a long run leaves its state now and then, and finds it again after a kill."""
+
+    @property
+    def state(self) -> dict[str, Tensor]: ...
+
+    @property
+    def is_due(self) -> Callable[[], bool]: ...
+
+    @property
+    def save(self) -> Callable[[dict[str, Tensor]], None]: ...
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -103,21 +122,27 @@ class Engine:
     interrupt: Callable[[], bool] = lambda: False
     # torchdiffeq's adjoint solves a stable ODE backwards, where it is unstable, and gives up with a failed assertion.
     # Where this is given it is told, and the batch goes on without a gradient.
-    diverged: Callable[[], None] | None = None
+    diverged: Callable[[], object] | None = None
+    checkpoints: Checkpoints | None = None
 
     def run(self, attack: Attack, surface: Surface, rows: Rows) -> Outcome:
         start = attack.rule.start(self.threat, rows.origin, self.generator) if rows.start is None else rows.start
         state = State(self.threat, self.generator, rows.origin, start, attack.steps)
-        kept = Outcome(start.clone(), rows.origin.new_full((len(start),), torch.inf))
-        live = torch.arange(len(start), device=start.device)
-        labels, targets = rows.labels, rows.targets
-        for state.step in range(attack.steps + 1):
+        kept, live = Outcome.unattacked(start), torch.arange(len(start), device=start.device)
+        if self.checkpoints and self.checkpoints.state:
+            state, kept, live = _restored(state, self.checkpoints.state)
+        labels, targets = rows.labels[live], None if rows.targets is None else rows.targets[live]
+        first = state.step
+        for state.step in range(first, attack.steps + 1):
+            if self.checkpoints and self.checkpoints.is_due():
+                self.checkpoints.save(_as_tensors(state, kept, live))
             last = state.step == attack.steps
             if not len(live) or self.interrupt() or (last and attack.keep is Keep.LAST):
                 break
             gradient = attack.rule.needs_gradient and not last
             guide = _blurred(surface, attack.blur, state.step / attack.steps) if attack.blur and gradient else surface
-            reading = self.read(attack, guide, state.point, labels, targets, gradient)
+            with self._draws_of(state, attack):
+                reading = self.read(attack, guide, state.point, labels, targets, gradient)
             if attack.keep is not Keep.LAST:
                 _keep(attack.keep, kept, live, state.point, reading)
             if last:
@@ -131,6 +156,12 @@ class Engine:
                 state.narrow(going)
                 live, labels, targets = live[going], labels[going], None if targets is None else targets[going]
         return Outcome(state.point, kept.gap) if attack.keep is Keep.LAST else kept
+
+    def _draws_of(self, state: State, attack: Attack) -> AbstractContextManager[None]:
+        """A randomised model's draws follow from the attack's own stream, which a checkpoint holds."""
+        if attack.draws == 1 or self.checkpoints is None:
+            return nullcontext()
+        return seeded(int(torch.randint(2**31, (), generator=state.generator)))
 
     def read(
         self, attack: Attack, surface: Surface, point: Tensor, labels: Tensor, targets: Tensor | None, gradient: bool
@@ -173,6 +204,31 @@ class Engine:
         return Reading(torch.stack(loss).mean(0), torch.stack(gap).mean(0), total)
 
 
+def _as_tensors(state: State, kept: Outcome, live: Tensor) -> dict[str, Tensor]:
+    assert state.generator is not None
+    tensors = {
+        "step": torch.tensor(state.step),
+        "point": state.point,
+        "live": live,
+        "stream": state.generator.get_state(),
+    }
+    groups = {"kept": kept._asdict(), "memory": state.memory}
+    return tensors | {f"{group}/{name}": value for group, values in groups.items() for name, value in values.items()}
+
+
+def _restored(fresh: State, saved: dict[str, Tensor]) -> tuple[State, Outcome, Tensor]:
+    def group(name: str) -> dict[str, Tensor]:
+        return {key.partition("/")[2]: value for key, value in saved.items() if key.startswith(f"{name}/")}
+
+    assert fresh.generator is not None
+    fresh.generator.set_state(saved["stream"].cpu())
+    live = saved["live"]
+    state = replace(
+        fresh, origin=fresh.origin[live], point=saved["point"], step=int(saved["step"]), memory=group("memory")
+    )
+    return state, Outcome(**group("kept")), live
+
+
 def keep_nearest(point: Tensor, gap: Tensor, slots: Tensor, new_points: Tensor, new_gaps: Tensor) -> Tensor:
     """Store in each slot of `point` and `gap` the offer with the smallest gap. Returns the slots that changed."""
     lowest = gap.scatter_reduce(0, slots, new_gaps, "amin")
@@ -205,10 +261,10 @@ def _read_once(
         gradient = torch.zeros_like(point) if gradient is None else gradient.nan_to_num(0, 0, 0).contiguous()
     if attack.keep is Keep.LAST:
         return Reading(values.detach(), point.new_full((len(point),), torch.inf), gradient)
-    deployed = deployed.detach().to(point.dtype)
+    deployed = deployed.detach()
     margin = lead(deployed, labels).nan_to_num(-torch.inf)
     gap = margin if targets is None else torch.where(margin < 0, margin, lead(deployed, labels, targets))
-    return Reading(values.detach(), gap, gradient)
+    return Reading(values.detach(), gap.to(point.dtype), gradient)
 
 
 def _keep(rule: Keep, kept: Outcome, live: Tensor, point: Tensor, reading: Reading) -> None:

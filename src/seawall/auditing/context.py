@@ -1,102 +1,64 @@
-"""What every audit protocol works with: a way to run attacks that keeps the ledger, the bill and the clock."""
+"""What a protocol works with: it runs attacks on one block of images at one radius, and submits what they find."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from seawall.attacks.engine import Attack, Engine, Outcome, Rows
+from seawall.attacks.engine import Attack, Engine, Outcome, Rows, keep_nearest
 from seawall.auditing.guide import Guide
+from seawall.auditing.journal import Journal, Resumption
 from seawall.auditing.ledger import Ledger
-from seawall.auditing.result import Stage
+from seawall.auditing.log import AuditLog, Stage
+from seawall.auditing.progress import BlockProgress
 from seawall.models.adapter import ModelAdapter
-from seawall.models.scores import predictions
-from seawall.models.surfaces import Classifier
-from seawall.runtime.progress import Update
+from seawall.models.behaviour import Behaviour
+from seawall.models.scores import lead, predictions
+from seawall.models.surfaces import Classifier, Surface
+from seawall.runtime.storage import digest
 from seawall.threats.threat import Threat
 
-
-@dataclass
-class Record:
-    """What an audit has found, and what that cost."""
-
-    stages: dict[str, Stage] = field(default_factory=dict)
-    findings: dict[str, str] = field(default_factory=dict)
-    reliable: bool = True
-    cut_short: bool = False
-
-    def find(self, kind: str, words: str, doubt: bool = False) -> None:
-        """Keep the first finding of each kind."""
-        self.findings.setdefault(f"{kind} {doubt}", words)
-        self.reliable &= not doubt
-
-    def bill(self, stage: Stage) -> None:
-        old = self.stages.get(stage.name, Stage(stage.name))
-        withstood = old.withstood if stage.withstood is None else (old.withstood or 0) + stage.withstood
-        totals = old.broke + stage.broke, old.passes + stage.passes, old.seconds + stage.seconds
-        self.stages[stage.name] = Stage(stage.name, *totals, withstood)
-
-    def absorb(self, other: "Record") -> None:
-        for stage in other.stages.values():
-            self.bill(stage)
-        for kind, words in other.findings.items():
-            self.findings.setdefault(kind, words)
-        self.reliable &= other.reliable
-        self.cut_short |= other.cut_short
+DIVERGED = "diverged"
 
 
-@dataclass
+@dataclass(frozen=True)
+class SearchState:
+    """What the attacks have done so far. Each tensor has one row for each image."""
+
+    nearest: Outcome  # the nearest miss, whose gap is infinite before any attack
+    attacked: Tensor
+    unconfirmed: Tensor  # the search saw an error there, and the deployed model did not
+    failed: set[tuple[str, bool, bool]] = field(default_factory=set)  # guides that raised: name, gradient, blur
+
+    @classmethod
+    def start(cls, origin: Tensor) -> Self:
+        flags = origin.new_zeros(len(origin), dtype=torch.bool)
+        return cls(Outcome.unattacked(origin), attacked=flags, unconfirmed=flags.clone())
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttackContext:
-    """The attack on one block of images at one radius."""
-
     adapter: ModelAdapter
     surrogates: list[ModelAdapter]
+    behaviour: Behaviour
     ledger: Ledger
-    clean: Tensor  # the clean scores, on the scale of `scores`
-    scores: Classifier  # the deployed scores, or the logits behind them where those are saturated
-    record: Record
-    seed: int
-    generator: torch.Generator
+    threat: Threat
+    wanted: Tensor  # the images to attack; the others are settled by a larger radius
     largest_radius: bool
-    randomised: bool
+    scores: Classifier  # the model's logits, or a guide's where those show no progress
+    clean: Tensor  # the clean scores, on that scale
+    depth: float  # how far below 0 a lead on that scale must be, to survive rounding
+    state: SearchState
+    log: AuditLog
+    journal: Journal
+    progress: BlockProgress
+    seed: int
+    generator: torch.Generator  # for the search's own decisions; each attack has a stream of its own
     deadline: float
-    update: Update
-    # The protocol's estimate of the passes that a standing image will take, for the progress bar.
-    passes_per_image: float = 1.0
-
-    def __post_init__(self) -> None:
-        self._first_pass, self._status, self._done = self._passes(), "", 0.0
-        self._standing = len(self.open_images())
-
-    def out_of_time(self) -> bool:
-        """Asked before each step of each attack, so it also moves the progress bar."""
-        expected = self.passes_per_image * self._standing + 15 * len(self.clean)
-        self._done = max(self._done, min(0.97, (self._passes() - self._first_pass) / expected))
-        self.update(self._done, self._status)
-        late = time.monotonic() > self.deadline
-        self.record.cut_short |= late
-        return late
-
-    def engine(self) -> Engine:
-        return Engine(
-            self.ledger.threat,
-            self.generator,
-            self.adapter.batch_size,
-            self.ledger.depth,
-            self.out_of_time,
-            self._diverged,
-        )
-
-    def _diverged(self) -> None:
-        words = "The model's backward pass failed on some batches, as an adjoint ODE solver's does when it diverges."
-        self.record.find("diverged", words, doubt=True)
-
-    @property
-    def threat(self) -> Threat:
-        return self.ledger.threat
 
     @property
     def origin(self) -> Tensor:
@@ -109,31 +71,54 @@ class AttackContext:
     @property
     def is_open(self) -> Tensor:
         """Whether each image still needs attacking."""
-        return self.ledger.open
+        return self.wanted & self.ledger.undecided(self.threat)
 
     @property
     def nearest(self) -> Outcome:
-        """Each open image's nearest miss so far. Its gap is infinite before any attack."""
-        return Outcome(self.ledger.point, self.ledger.gap)
+        return self.state.nearest
 
     @property
     def passes(self) -> int:
-        return self._passes()
+        return self.adapter.counter.count
 
-    def scores_at(self, points: Tensor) -> Tensor:
-        return self.adapter.batched(self.scores, points)
+    @property
+    def batch_size(self) -> int:
+        return min(adapter.batch_size for adapter in (self.adapter, *self.surrogates))
 
     def open_images(self) -> Tensor:
-        return self.ledger.open.nonzero()[:, 0]
+        return self.is_open.nonzero()[:, 0]
+
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def is_unfinished(self) -> bool:
+        return bool(self.is_open.any()) and not self.out_of_time()
+
+    def scores_at(self, points: Tensor) -> Tensor:
+        return self.evaluate(self.scores, points)
+
+    def evaluate(self, function: Classifier, points: Tensor) -> Tensor:
+        """Forward passes, in batches and through the journal."""
+        runs = points.split(self.adapter.rows_per_run)
+        return torch.cat(
+            [self.journal.call("scores", lambda run: self.adapter.batched(function, run), run) for run in runs]
+        )
+
+    def leads(self, images: Tensor, points: Tensor) -> Tensor:
+        return lead(self.scores_at(points), self.labels[images])
+
+    def measured_by(self, scores: Classifier) -> Self:
+        """A context whose gaps are on the scale of other scores. They must give the deployed model's class."""
+        clean, nearest = self.evaluate(scores, self.origin), Outcome.unattacked(self.nearest.point)
+        return replace(self, scores=scores, clean=clean, depth=0.0, state=replace(self.state, nearest=nearest))
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """Bill the passes, the time and the breaks to this name."""
-        self._status, self._standing = name, len(self.open_images())
-        started, passes, standing = time.monotonic(), self._passes(), int(self.ledger.standing.sum())
+        """Count the passes, the time and the breaks under this name."""
+        started, passes, standing = time.monotonic(), self.passes, self._standing()
+        self.progress.begin(name, len(self.open_images()))
         yield
-        broke = standing - int(self.ledger.standing.sum())
-        self.record.bill(Stage(name, broke, self._passes() - passes, time.monotonic() - started))
+        self.log.add_stage(Stage(name, standing - self._standing(), self.passes - passes, time.monotonic() - started))
 
     def run(
         self,
@@ -144,37 +129,124 @@ class AttackContext:
         start: Tensor | None = None,
         include_broken: bool = False,
     ) -> Outcome:
-        """Attack one row for each entry of `images`, and tell the ledger."""
-        ledger = self.ledger
-        result = Outcome(ledger.origin[images], ledger.origin.new_full((len(images),), torch.inf))
-        for rows in self._runs(torch.arange(len(images), device=images.device)):
-            rows = rows if include_broken else rows[ledger.open[images[rows]]]
-            if len(rows):
-                some = images[rows]
-                aims, starts = (None if given is None else given[rows] for given in (targets, start))
-                work = Rows(ledger.origin[some], ledger.labels[some], aims, starts, some)
-                outcome = self.engine().run(guide.fit(attack), guide.surface, work)
-                result.point[rows], result.gap[rows] = outcome
-                ledger.note(some, *outcome)
+        """Attack one row for each entry of `images`, and submit the breaks."""
+        result = Outcome.unattacked(self.origin[images])
+        for rows in self.in_runs(torch.arange(len(images), device=images.device)):
+            rows = rows if include_broken else rows[self.is_open[images[rows]]]
+            some = images[rows]
+            aims, starts = (None if given is None else given[rows] for given in (targets, start))
+            if len(rows) and (
+                outcome := self.attempt(attack, guide, Rows(self.origin[some], self.labels[some], aims, starts, some))
+            ):
+                for whole, part in zip(result, outcome, strict=True):
+                    whole[rows] = part
+                self._note(some, outcome)
         return result
+
+    def attempt(self, attack: Attack, guide: Guide, rows: Rows, threat: Threat | None = None) -> Outcome | None:
+        """Run an attack, and submit nothing. A guide that raises is tried without its blur, and then dropped."""
+        for fitted in dict.fromkeys((guide.fit(attack), replace(guide.fit(attack), blur=0.0))):
+            key = guide.name, fitted.rule.needs_gradient, bool(fitted.blur)
+            if key not in self.state.failed:
+                with self.tolerating(f"{guide.name}, with blurred slopes" if fitted.blur else guide.name):
+                    return self.run_engine(fitted, guide.surface, rows, threat)
+                self.state.failed.add(key)
+        return None
+
+    def has_failed(self, guide: Guide) -> bool:
+        return (guide.name, True, False) in self.state.failed
+
+    @contextmanager
+    def tolerating(self, name: str) -> Iterator[None]:
+        """Turn the failure of a guide or of a user's attack into a finding. A fault of the model itself is raised."""
+        try:
+            yield
+        except (torch.OutOfMemoryError, OSError):
+            raise
+        except Exception as error:  # a user's code may fail in any way
+            self.adapter.deployed(self.origin[:1])
+            self.report_failure(name, error)
+
+    def report_failure(self, name: str, error: Exception) -> None:
+        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        self.log.add_finding(f"dropped {name}", f'The search went on without "{name}", which failed with {reason}')
+
+    def run_engine(self, attack: Attack, surface: Surface, rows: Rows, threat: Threat | None = None) -> Outcome:
+        def work(engine: Engine) -> dict[str, Tensor]:
+            return replace(engine, threat=threat or self.threat).run(attack, surface, rows)._asdict()
+
+        places = [part for part in (rows.image, rows.labels, rows.targets) if part is not None]
+        return Outcome(**self.recorded(f"{attack.steps} steps on {digest(places)[:16]}", work))
+
+    def recorded(self, name: str, work: Callable[[Engine], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """Do some work with an engine as one step of the journal."""
+
+        def step(resumption: Resumption) -> dict[str, Tensor]:
+            diverged = torch.zeros((), dtype=torch.bool)
+            engine = Engine(
+                self.threat,
+                generator=resumption.generator,
+                batch_size=self.batch_size,
+                depth=self.depth,
+                interrupt=self.tick,
+                diverged=lambda: diverged.fill_(True),
+                checkpoints=resumption,
+            )
+            return {**work(engine), "diverged": diverged}
+
+        result = dict(self.journal.run(name, step, interrupted=self.out_of_time))
+        if result.pop("diverged"):
+            words = (
+                "The model's backward pass failed on some batches, as an adjoint ODE solver's does when it diverges."
+            )
+            self.log.add_finding(DIVERGED, words)
+        return result
+
+    def tick(self) -> bool:
+        """Called before each step of an attack. Shows the progress, and returns whether the attack must stop."""
+        self.progress.show()
+        return self.out_of_time()
+
+    def submit(self, images: Tensor, points: Tensor) -> None:
+        """Put one point for each image to the deployed model."""
+        self.state.attacked[images] = True
+        self.ledger.submit(self.threat, images, points)
+
+    def submit_close_calls(self) -> None:
+        """Ties, and errors too shallow for the search to have stopped at."""
+        close = (self.is_open & (self.nearest.gap <= self.depth)).nonzero()[:, 0]
+        self.ledger.submit(self.threat, close, self.nearest.point[close])
 
     def run_alone(self, name: str, attack: Callable[[Rows], Tensor], bound: Threat) -> None:
         """Attack every image, broken or not, and count those that withstand this one attack within `bound`."""
-        ledger, withstood = self.ledger, 0
+        withstood = 0
         with self.stage(name):
-            self._standing = int(ledger.wanted.sum())
-            for images in self._runs(ledger.wanted.nonzero()[:, 0]):
-                origin, labels = ledger.origin[images], ledger.labels[images]
-                points = bound.or_origin(origin, attack(Rows(origin, labels)))
-                right = predictions(ledger.judge(points)) == labels
+            self.progress.begin(name, int(self.wanted.sum()))
+            for images in self.in_runs((self.wanted & (self.ledger.upper > 0)).nonzero()[:, 0]):
+                origin, labels = self.origin[images], self.labels[images]
+                points = bound.or_origin(origin, bound.mend_rounding(origin, attack(Rows(origin, labels))))
+                right = predictions(self.ledger.judge(points)) == labels
                 withstood += int(right.sum())
-                new = ~right & ledger.standing[images]
-                ledger.submit(images[new], points[new])
+                self.state.attacked[images] = True
+                new = ~right & self.is_open[images]
+                self.submit(images[new], points[new])
         if self.largest_radius:
-            self.record.bill(Stage(name, withstood=withstood))
+            self.log.add_stage(Stage(name, withstood=withstood))
 
-    def _runs(self, rows: Tensor) -> tuple[Tensor, ...]:
+    def in_runs(self, rows: Tensor) -> tuple[Tensor, ...]:
         return rows.tensor_split(-(-len(rows) // self.adapter.rows_per_run)) if len(rows) else ()
 
-    def _passes(self) -> int:
-        return self.adapter.passes + sum(surrogate.passes for surrogate in self.surrogates)
+    def _standing(self) -> int:
+        return int(self.ledger.standing(self.threat).sum())
+
+    def _note(self, images: Tensor, outcome: Outcome) -> None:
+        """Keep each image's nearest miss, and submit those that the search takes for breaks."""
+        point, gap = self.nearest.point, self.nearest.gap
+        self.state.attacked[images] = True
+        improved = keep_nearest(
+            point, gap, images, outcome.point, torch.where(self.is_open[images], outcome.gap, torch.inf)
+        )
+        hopeful = improved[gap[improved] < -self.depth]
+        if len(hopeful):
+            refused = hopeful[~self.ledger.submit(self.threat, hopeful, point[hopeful])]
+            gap[refused], self.state.unconfirmed[refused] = torch.inf, True

@@ -1,91 +1,118 @@
-"""The audit's record of each image. It alone declares a break."""
+"""Two bounds on each image's distance from an error. The ledger alone declares a break."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from seawall.attacks.engine import keep_nearest
+from seawall.auditing.evidence import Examples, perturbed
 from seawall.models.scores import lead, predictions
 from seawall.models.surfaces import Classifier
 from seawall.threats.threat import Threat
 
 
-@dataclass
+class _Nearest:
+    """The nearest counterexample of one kind for each image."""
+
+    def __init__(self, origin: Tensor, eight_bit: bool) -> None:
+        self.eight_bit, self.perturbations = eight_bit, torch.zeros_like(origin)
+        self.distance = origin.new_full((len(origin),), torch.inf, dtype=torch.float64)
+        self.predictions = origin.new_zeros(len(origin), dtype=torch.long)
+
+    def examples(self, kept: Tensor) -> Examples:
+        images = kept.nonzero()[:, 0]
+        flags = torch.full_like(images, self.eight_bit, dtype=torch.bool)
+        return Examples(images, self.perturbations[images], self.predictions[images], flags)
+
+
 class Ledger:
-    """A break is a finite point, inside the threat, that the deployed model misclassifies."""
+    """For one block of images. A counterexample is a finite image that the deployed model misclassifies.
 
-    threat: Threat
-    judge: Classifier
-    origin: Tensor
-    labels: Tensor
-    correct: Tensor  # whether the model gets the clean image right
-    standing: Tensor  # correct, and not broken
-    wanted: Tensor  # images to attack; the others are settled by another radius
-    point: Tensor  # the counterexample, or the nearest miss so far
-    gap: Tensor  # how far the true class leads at that point, as the search measured it
-    predicted: Tensor  # the deployed model's class at the counterexample, or at the clean image
-    eight_bit: Tensor  # whether the counterexample survives a PNG file
-    depth: float  # how far a point must be past the boundary before the search leaves its image
+    Each image keeps its nearest counterexample, and its nearest that an 8-bit file can hold.
+    """
 
-    @classmethod
-    def start(
-        cls, threat: Threat, judge: Classifier, origin: Tensor, labels: Tensor, predicted: Tensor, depth: float
-    ) -> "Ledger":
-        correct = predicted == labels
-        flags = correct, correct.clone(), correct.clone()
-        gap = origin.new_full((len(labels),), torch.inf)
-        blank = torch.zeros_like(correct)
-        return cls(threat, judge, origin, labels, *flags, origin.clone(), gap, predicted.clone(), blank, depth)
-
-    def shrink(self, threat: Threat) -> None:
-        """Move to a smaller radius. What survived the larger one stands, and so does any break that still fits."""
-        self.threat = threat
-        self.wanted = self.correct & ~self.standing & ~threat.contains(self.origin, self.point)
-        self.standing |= self.wanted
-        self.point[self.wanted], self.gap[self.wanted] = self.origin[self.wanted], torch.inf
+    def __init__(
+        self,
+        origin: Tensor,
+        labels: Tensor,
+        clean: Tensor,
+        judge: Classifier,
+        logits: Callable[[Tensor], Tensor],
+        depth: float,
+    ) -> None:
+        """`judge` gives the deployed scores, and gave `clean`. A lead below `-depth` in `logits` survives rounding."""
+        self.origin, self.labels, self.clean_predictions = origin, labels, predictions(clean)
+        self.judge, self.logits, self.depth = judge, logits, depth
+        self.lower = origin.new_zeros(len(origin), dtype=torch.float64)
+        self._float, self._eight_bit = _Nearest(origin, eight_bit=False), _Nearest(origin, eight_bit=True)
 
     @property
-    def open(self) -> Tensor:
-        """Whether each image still needs attacking."""
-        return self.standing & self.wanted
+    def upper(self) -> Tensor:
+        """0 where the image is misclassified, and infinite where it has no counterexample."""
+        nearest = torch.minimum(self._float.distance, self._eight_bit.distance)
+        return torch.where(self.clean_predictions == self.labels, nearest, 0)
 
-    def note(self, images: Tensor, points: Tensor, gaps: Tensor) -> None:
-        """Keep each image's nearest miss, and judge those that the search believes are breaks."""
-        improved = keep_nearest(self.point, self.gap, images, points, torch.where(self.open[images], gaps, torch.inf))
-        hopeful = improved[self.gap[improved] < -self.depth]
-        self.gap[hopeful[~self.submit(hopeful, self.point[hopeful])]] = torch.inf
+    def standing(self, threat: Threat) -> Tensor:
+        return ~threat.reaches(self.upper)
 
-    def submit(self, images: Tensor, points: Tensor) -> Tensor:
-        """Judge one point for each image, in its 8-bit form where that works too. Returns which ones broke."""
-        broke = self.upgrade(images, self.threat.snap(self.origin[images], points))
-        rest = (~broke).nonzero()[:, 0]
-        broke[rest] = self._judge(images[rest], points[rest], eight_bit=False)
-        return broke
+    def undecided(self, threat: Threat) -> Tensor:
+        """Whether each image is neither broken nor proved within the threat."""
+        return self.standing(threat) & (self.lower < threat.eps)
 
-    def upgrade(self, images: Tensor, points: Tensor) -> Tensor:
-        """Judge points that are 8-bit images."""
-        return self._judge(images, points, eight_bit=True)
+    def float_only(self, threat: Threat) -> tuple[Tensor, Tensor]:
+        """The images whose every counterexample within the threat needs float pixels, and those counterexamples."""
+        images = (threat.reaches(self._float.distance) & ~threat.reaches(self._eight_bit.distance)).nonzero()[:, 0]
+        return images, (self.origin[images] + self._float.perturbations[images]).clamp_(0, 1)
 
-    def judge_afresh(self) -> None:
-        """Replace every verdict by one new pass over all images in order, for a model whose verdicts vary.
+    def prove(self, images: Tensor, radius: float) -> None:
+        """Raise the lower bounds: no point within this radius of these images is an error."""
+        self.lower[images] = self.lower[images].clamp(min=radius)
+        self._require_order()
 
-        The search picks lucky draws and lucky batches, so what it saw would understate the accuracy.
-        """
-        predicted = predictions(self.judge(self.point))
-        rows = self.wanted & self.threat.contains(self.origin, self.point)
-        self.standing[rows], self.predicted[rows] = (predicted == self.labels)[rows], predicted[rows]
+    def submit(self, threat: Threat, images: Tensor, points: Tensor) -> Tensor:
+        """Judge one point for each image, in its 8-bit form where that works too. Returns which ones are errors."""
+        origin = self.origin[images]
+        points = threat.mend_rounding(origin, points)
+        errs = self.submit_eight_bit(threat, images, threat.snap(origin, points), threat.contains(origin, points))
+        rest = ~errs
+        errs[rest] = self._judge(self._float, threat, images[rest], points[rest], depth=None)
+        return errs
 
-    def _judge(self, images: Tensor, points: Tensor, eight_bit: bool) -> Tensor:
-        broke = self.threat.contains(self.origin[images], points) if len(images) else self.standing[images]
-        if broke.any():
-            rows = broke.nonzero()[:, 0]
-            scores, labels = self.judge(points[rows]), self.labels[images[rows]]
-            predicted = predictions(scores)
-            # The 8-bit form is optional, so it is taken only where rounding cannot undo it.
-            wrong = (predicted != labels) & ~(eight_bit & (lead(scores, labels) > -self.depth))
-            broke[rows] = wrong
-            fallen = images[broke]
-            self.standing[fallen], self.eight_bit[fallen] = False, eight_bit
-            self.point[fallen], self.predicted[fallen] = points[broke], predicted[wrong]
-        return broke
+    def submit_eight_bit(self, threat: Threat, images: Tensor, points: Tensor, wanted: Tensor) -> Tensor:
+        """Judge those of these 8-bit points that are `wanted`. That form is optional, so it must survive rounding."""
+        errs = wanted.clone()
+        errs[wanted] = self._judge(self._eight_bit, threat, images[wanted], points[wanted], self.depth)
+        return errs
+
+    def examples(self) -> list[Examples]:
+        nearer = self._float.distance < self._eight_bit.distance
+        return [self._float.examples(nearer), self._eight_bit.examples(self._eight_bit.distance.isfinite())]
+
+    def _judge(self, nearest: _Nearest, threat: Threat, images: Tensor, points: Tensor, depth: float | None) -> Tensor:
+        errs = torch.zeros_like(images, dtype=torch.bool)
+        if not len(images):
+            return errs
+        # What is judged is what a stored perturbation gives back.
+        origin = self.origin[images]
+        perturbations = points - origin
+        shown, sizes = perturbed(origin, perturbations, errs | nearest.eight_bit), threat.size(perturbations.double())
+        allowed = threat.contains(origin, points) & threat.contains(origin, shown) & threat.reaches(sizes)
+        if not len(rows := allowed.nonzero()[:, 0]):
+            return errs
+        scores, labels = self.judge(shown[rows]), self.labels[images[rows]]
+        predicted = predictions(scores)
+        errs[rows] = predicted != labels
+        if depth is not None:
+            errs[rows] &= ~(lead(self.logits(scores), labels) > -depth)
+        kept = (errs & (sizes < nearest.distance[images]))[rows]
+        broken = images[rows[kept]]
+        nearest.perturbations[broken], nearest.distance[broken] = perturbations[rows[kept]], sizes[rows[kept]]
+        nearest.predictions[broken] = predicted[kept]
+        self._require_order()
+        return errs
+
+    def _require_order(self) -> None:
+        if crossed := int(((self.lower > 0) & (self.upper <= self.lower)).sum()):
+            raise AssertionError(
+                f"{crossed} images have a counterexample within their proved radius. This is a bug in seawall."
+            )

@@ -1,106 +1,281 @@
-"""An audit's result, in memory and on disk."""
+"""An audit's result. It holds the evidence and the record of the work, and derives every figure from them."""
 
-from dataclasses import dataclass, field, fields
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import cattrs
+import torch
 from torch import Tensor
 
+from seawall.auditing.checks import FINISHED, Check
+from seawall.auditing.evidence import Evidence, perturbed
+from seawall.auditing.log import Stage
 from seawall.auditing.provenance import Provenance
-from seawall.runtime import storage
-from seawall.runtime.errors import InputError
+from seawall.auditing.statistics import binomial_interval, expected_accuracy
+from seawall.data.images import as_floats
+from seawall.models.scores import NO_CLASS
+from seawall.runtime.spool import joined, rows_per_chunk
+from seawall.threats.threat import Threat
 
-RECORD, TENSORS = "result.json", "examples.safetensors"
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One attack's share of an audit."""
-
-    name: str
-    broke: int = 0  # images that no earlier attack broke
-    passes: int = 0  # forward plus backward, counted for each image
-    seconds: float = 0.0
-    withstood: int | None = None  # images that this attack alone left standing, where it attacked them all
+# The fields of `AuditResult.summary`, and so of result.json.
+SUMMARY = (
+    *("clean_accuracy", "clean_interval", "robust_accuracy", "interval"),
+    *("balanced_clean_accuracy", "balanced_robust_accuracy", "reliable", "checks", "findings", "cut_short"),
+    *("images", "norm", "eps", "protocol", "effort", "seed", "draws", "float_only_breaks", "nan_images"),
+    *("passes", "seconds", "seconds_per_image", "curve", "stages", "class_names", "details", "provenance"),
+)
 
 
 @dataclass(frozen=True)
 class CurvePoint:
+    """The figures at one eps.
+
+    Attributes:
+        eps: The radius.
+        robust_accuracy: The robust accuracy within it.
+        interval: That accuracy's 95% interval.
+        float_only_breaks: The images that have a counterexample within it, but none that an 8-bit file keeps.
+    """
+
     eps: float
     robust_accuracy: float
     interval: tuple[float, float]
+    float_only_breaks: int = 0
 
 
 @dataclass(frozen=True)
-class Summary:
-    """The fields that are not tensors. With several eps values, all but `curve` describe the largest."""
+class AuditRecord:
+    """What was run, and what it found beside the evidence on each image.
 
-    clean_accuracy: float
-    clean_interval: tuple[float, float]
-    robust_accuracy: float
-    interval: tuple[float, float]
-    reliable: bool
-    findings: list[str]
-    cut_short: bool
-    images: int
-    norm: str
-    eps: float
+    Attributes:
+        protocol: The name of the set of attacks.
+        effort: "quick", "standard" or "thorough".
+        seed: The seed of every random choice.
+        checks: What `reliable` rests on. Each check has a name, a status and its evidence.
+        notes: The findings that cast no doubt on the figure.
+        stages: What each attack broke and cost.
+        passes: The audit's cost. A pass takes one image forward or backward.
+        seconds: Its wall time.
+        seconds_per_image: The time of one clean forward pass.
+        class_names: The name of each of the model's classes.
+        details: What a defence says of itself, and a run's training metrics.
+        provenance: Hashes of the weights and the images, the settings and the versions.
+    """
+
     protocol: str
     effort: str
     seed: int
-    float_only_breaks: int  # counterexamples that an 8-bit file would lose
-    nan_images: int
+    checks: list[Check]
+    notes: list[str]
+    stages: list[Stage]
     passes: int
     seconds: float
-    seconds_per_image: float  # of one clean forward pass
-    curve: list[CurvePoint]
-    stages: list[Stage]
+    seconds_per_image: float
     class_names: list[str]
-    details: dict[str, Any]  # what a defence says of itself
+    details: dict[str, Any]
     provenance: Provenance
+
+
+@dataclass(frozen=True, eq=False)
+class AuditResult(AuditRecord):
+    """What `audit` returns. With several eps values, all fields but `curve` describe the largest.
+
+    Each tensor has one row for each image, and is on the CPU.
+
+    Attributes:
+        evidence: Each image's label, prediction and counterexamples, as perturbations.
+        read_images: Gives the audited images. A stored result reads them only when a field needs them.
+    """
+
+    evidence: Evidence = field(repr=False)
+    read_images: Callable[[], Tensor] = field(repr=False)
+
+    @property
+    def threat(self) -> Threat:
+        """The norm with the largest eps."""
+        return self.evidence.threats[-1]
+
+    @property
+    def norm(self) -> str:
+        """The name of the norm, such as "linf"."""
+        return self.threat.norm
+
+    @property
+    def eps(self) -> float:
+        """The radius, in pixel units."""
+        return self.threat.eps
+
+    @property
+    def images(self) -> int:
+        """How many images were audited."""
+        return len(self.labels)
+
+    @property
+    def draws(self) -> int:
+        """How many fresh draws of a randomised model each figure rests on, and 0 for any other model."""
+        return self.evidence.draws.shape[2]
+
+    @property
+    def clean_accuracy(self) -> float:
+        """The share of the images that the model gets right with no attack."""
+        return self._accuracy(0)[0]
+
+    @property
+    def clean_interval(self) -> tuple[float, float]:
+        """The 95% interval of the clean accuracy."""
+        return self._accuracy(0)[1]
+
+    @property
+    def robust_accuracy(self) -> float:
+        """The share that it gets right whatever the attacks did. For a randomised model, the expected share."""
+        return self.curve[-1].robust_accuracy
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of the robust accuracy."""
+        return self.curve[-1].interval
+
+    @property
+    def balanced_clean_accuracy(self) -> float:
+        """The mean of the classes' clean accuracies, which a large class cannot carry."""
+        return self._balanced(0)
+
+    @property
+    def balanced_robust_accuracy(self) -> float:
+        """The mean of the classes' robust accuracies."""
+        return self._balanced(len(self.curve))
+
+    @cached_property
+    def curve(self) -> list[CurvePoint]:
+        """The figures at each eps, from the smallest up."""
+        return [
+            CurvePoint(threat.eps, *self._accuracy(level), int(self.evidence.float_only(threat).sum()))
+            for level, threat in enumerate(self.evidence.threats, start=1)
+        ]
+
+    @property
+    def reliable(self) -> bool:
+        """Whether every check that applies ran and passed. Publish the figure only if so."""
+        return bool(self.checks) and not any(check.casts_doubt for check in self.checks)
+
+    @property
+    def findings(self) -> list[str]:
+        """What a reader should know, in plain words. The reasons for any doubt come first."""
+        doubts = [check.evidence for check in self.checks if check.status == "failed"]
+        if skipped := [check.name for check in self.checks if check.status == "not run"]:
+            doubts.append(f"These checks did not run: {'; '.join(skipped)}.")
+        return doubts + self.notes
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the time budget stopped the attacks."""
+        return any(check.name == FINISHED and check.casts_doubt for check in self.checks)
+
+    @property
+    def float_only_breaks(self) -> int:
+        """How many of the counterexamples an 8-bit file would lose."""
+        return self.curve[-1].float_only_breaks
+
+    @property
+    def nan_images(self) -> int:
+        """How many images had a NaN in their scores, clean or perturbed. None of them is robust."""
+        return int((self.adversarial_predictions == NO_CLASS).sum())
+
+    @property
+    def labels(self) -> Tensor:
+        """Each image's true class."""
+        return self.evidence.labels
+
+    @property
+    def clean_predictions(self) -> Tensor:
+        """The model's class for each image, or -1 where the scores had a NaN."""
+        return self.evidence.clean_predictions
+
+    @property
+    def adversarial_predictions(self) -> Tensor:
+        """The model's class for each row of `adversarial`."""
+        return self._of_examples(self.evidence.examples.predictions, self.clean_predictions)
+
+    @property
+    def eight_bit(self) -> Tensor:
+        """Whether each counterexample is an 8-bit image."""
+        return self._of_examples(self.evidence.examples.eight_bit, torch.zeros_like(self.robust))
+
+    @property
+    def robust(self) -> Tensor:
+        """Whether each image stood. A randomised model counts by its commonest answer."""
+        return self.evidence.standing(self.threat)
+
+    @property
+    def broken(self) -> Tensor:
+        """Whether each image was classified correctly, and has a counterexample."""
+        return self.evidence.correct & ~self.robust
+
+    @property
+    def broken_at(self) -> Tensor:
+        """The least audited eps with a break: 0 where the image is misclassified, and infinite where it is robust."""
+        least = torch.full((self.images,), torch.inf, dtype=torch.float64)
+        for threat in reversed(self.evidence.threats):
+            least[~self.evidence.standing(threat)] = threat.eps
+        return torch.where(self.evidence.correct, least, 0)
+
+    @cached_property
+    def original(self) -> Tensor:
+        """The images as they were audited. A stored result needs its data for this."""
+        return self.read_images()
+
+    @cached_property
+    def adversarial(self) -> Tensor:
+        """Each image's counterexample, or else the image itself. For a randomised model, the worst point found."""
+        chunks = torch.arange(self.images).split(rows_per_chunk(4 * self.original[0].numel()))
+        return joined(self.attacked_images(images) for images in chunks)
+
+    def attacked_images(self, images: Tensor, threat: Threat | None = None) -> Tensor:
+        """Some rows of `adversarial`.
+
+        Args:
+            images: The places of the images.
+            threat: A smaller one of `evidence.threats`, to get the counterexamples that lie within it.
+        """
+        rows = (self._example_rows if threat is None else self.evidence.example_at(threat))[images]
+        points, examples = as_floats(self.original[images]), self.evidence.examples.select(rows[rows >= 0])
+        points[rows >= 0] = perturbed(points[rows >= 0], examples.perturbations, examples.eight_bit)
+        return points
 
     def alone(self) -> dict[str, float]:
         """The accuracy under each attack that took on every image."""
         return {stage.name: stage.withstood / self.images for stage in self.stages if stage.withstood is not None}
 
     def summary(self) -> dict[str, Any]:
-        """These fields as plain JSON values."""
-        plain: dict[str, Any] = cattrs.unstructure(self, Summary)
-        return plain
+        """The fields that are not tensors, as plain JSON values."""
+        return {name: cattrs.unstructure(getattr(self, name)) for name in SUMMARY}
 
+    @cached_property
+    def _example_rows(self) -> Tensor:
+        return self.evidence.example_at(self.threat)
 
-@dataclass(frozen=True)
-class AuditResult(Summary):
-    """Each tensor has one row for each image, and is on the CPU."""
+    def _of_examples(self, values: Tensor, otherwise: Tensor) -> Tensor:
+        rows, merged = self._example_rows, otherwise.clone()
+        merged[rows >= 0] = values[rows[rows >= 0]]
+        return merged
 
-    robust: Tensor = field(repr=False)
-    adversarial: Tensor = field(repr=False)  # the counterexample, or the image itself where none was found
-    original: Tensor = field(repr=False)
-    labels: Tensor = field(repr=False)
-    clean_predictions: Tensor = field(repr=False)  # -1 where the scores had a NaN
-    adversarial_predictions: Tensor = field(repr=False)
-    eight_bit: Tensor = field(repr=False)  # whether the counterexample is an 8-bit image
-    broken_at: Tensor = field(repr=False)  # the least eps with a break: 0 if misclassified, infinite if robust
+    def _right(self, level: int) -> Tensor:
+        """(images, draws) flags. Level 0 is the clean images, and each further level the next eps."""
+        evidence = self.evidence
+        if evidence.randomised:
+            # An attack within a smaller eps is one within this eps too, so the figure never rises.
+            return min(evidence.draws.unbind(1)[: level + 1], key=lambda right: int(right.sum()))
+        return (evidence.standing(evidence.threats[level - 1]) if level else evidence.correct)[:, None]
 
-    @property
-    def broken(self) -> Tensor:
-        """Whether each image was classified correctly, and has a counterexample."""
-        return (self.clean_predictions == self.labels) & ~self.robust
+    def _accuracy(self, level: int) -> tuple[float, tuple[float, float]]:
+        right = self._right(level)
+        if self.evidence.randomised:
+            return expected_accuracy(right)
+        return int(right.sum()) / self.images, binomial_interval(int(right.sum()), self.images)
 
-
-def write_result(result: AuditResult, folder: Path) -> None:
-    tensors = {part.name: getattr(result, part.name) for part in fields(result) if part.type is Tensor}
-    storage.write_tensors(folder / TENSORS, tensors)
-    storage.write_atomically(folder / RECORD, storage.encode("seawall-audit", result.summary()))
-
-
-def load_audit(folder: storage.PathLike) -> AuditResult:
-    """A result as `audit` or the command line stored it."""
-    path = Path(folder).expanduser()
-    record = storage.read_record("seawall-audit", path / RECORD)
-    try:
-        tensors: dict[str, Any] = storage.read_tensors(path / TENSORS)[0]
-        return AuditResult(**vars(cattrs.structure(record, Summary)), **tensors)
-    except (cattrs.BaseValidationError, TypeError) as error:
-        raise InputError(f"The audit in {folder} is damaged: {error}") from None
+    def _balanced(self, level: int) -> float:
+        counts = self.labels.bincount()
+        shares = self.labels.bincount(self._right(level).double().mean(1)) / counts
+        return float(shares[counts > 0].mean())

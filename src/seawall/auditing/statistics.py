@@ -1,12 +1,13 @@
-"""How much of a figure is the luck of which images were drawn."""
+"""How much of a figure is the luck of which images, and which of a model's random draws, came up."""
 
+import torch
 from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
 LEVEL = 0.05
 
 
-def binomial_interval(successes: int, count: int) -> tuple[float, float]:
+def binomial_interval(successes: float, count: float) -> tuple[float, float]:
     """The exact 95% interval (Clopper and Pearson, 1934)."""
     low = betaincinv(successes, count - successes + 1, LEVEL / 2) if successes else 0
     high = betaincinv(successes + 1, count - successes, 1 - LEVEL / 2) if successes < count else 1
@@ -22,3 +23,19 @@ def paired_difference(first: Tensor, second: Tensor) -> tuple[float, tuple[float
     centre, differing = (wins - losses) / (count + 2), (wins + losses + 2) / (count + 2)
     half = float(ndtri(1 - LEVEL / 2)) * ((differing - centre**2) / (count + 2)) ** 0.5
     return (wins - losses) / count, (max(-1, centre - half), min(1, centre + half)), abs(centre) > half
+
+
+def expected_accuracy(right: Tensor) -> tuple[float, tuple[float, float]]:
+    """The mean of an (images, draws) table of flags, with a 95% interval that covers the luck of both.
+
+    Each column comes from its own calls, so the columns are independent even where one draw serves a whole batch. The
+    interval is Korn and Graubard's (1998): the exact binomial one, at the sample size that has the table's variance.
+    """
+    (images, draws), mean = right.shape, int(right.sum()) / right.numel()
+    # An image that always fails and one that never does stand in for those that a small sample misses.
+    per_image = torch.cat([right.sum(1).double() / draws, torch.tensor([0.0, 1.0])])
+    # The last term does the same for a rare draw.
+    variance = float(per_image.var()) / images + float((right.sum(0).double() / images).var()) / draws + 1 / draws**2
+    centre = float(per_image.mean())
+    size = centre * (1 - centre) / variance
+    return mean, binomial_interval(mean * size, size)

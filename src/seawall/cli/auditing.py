@@ -41,6 +41,7 @@ def audit(
     std: options.Std = None,
     size: options.Size = None,
     output: options.Output = None,
+    scores: options.Scores = None,
     backbone: options.Code = None,
     recipe: options.OwnRecipe = None,
     network: options.OwnNetwork = None,
@@ -50,7 +51,7 @@ def audit(
     devices: options.Devices = 1,
 ) -> None:
     """Measure a model's robust accuracy."""
-    from seawall.auditing.result import load_audit
+    from seawall.auditing.stored import load_audit
 
     if fail_under is not None and not 0 <= fail_under <= 1:
         raise InputError(f"--fail-under takes a share between 0 and 1, such as 0.5, not {fail_under:g}.")
@@ -64,6 +65,7 @@ def audit(
         minutes=minutes,
         protocol=protocol,
         output=output,
+        scores=scores,
         batch_size=batch_size,
     )
     if not options.run_on(devices, job):
@@ -105,7 +107,7 @@ def _print_result(result: "AuditResult", out: Path) -> None:
 
     rows = [("clean", wording.percent(result.clean_accuracy), wording.span(result.clean_interval))]
     for point in result.curve:
-        name = f"robust, {wording.NORMS[result.norm]} {wording.radius(point.eps)}"
+        name = f"robust, {result.threat.title} {wording.radius(point.eps)}"
         rows.append((name, wording.percent(point.robust_accuracy), wording.span(point.interval)))
     if backbone := result.details.get("backbone"):
         rows.append(

@@ -28,6 +28,7 @@ Size = Annotated[str | None, Option(help="The size to read images at: 224, 96x12
 Code = Annotated[str | None, Option("--backbone", help="For a run that was built on file.py:function: that name.")]
 OwnRecipe = Annotated[str | None, Option("--recipe", help="For a run whose model your own recipe builds: its name.")]
 OwnNetwork = Annotated[str | None, Option("--network", help="For a run that has your own network: its name.")]
+Scores = Annotated[str | None, Option(help="logits or probabilities, for a single output that could be either.")]
 Output = Annotated[str | None, Option(help="The scores' position or name, where the model returns several tensors.")]
 
 

@@ -25,6 +25,7 @@ def predict(
     std: options.Std = None,
     size: options.Size = None,
     output: options.Output = None,
+    scores: options.Scores = None,
     backbone: options.Code = None,
     recipe: options.OwnRecipe = None,
     network: options.OwnNetwork = None,
@@ -37,7 +38,7 @@ def predict(
     header = "file", "label", "class", "confidence"
     with file_or_stdout(out) as write:
         found = predict(
-            Opening(model, weights, mean, std, size, backbone, recipe, network).open(device), images, output
+            Opening(model, weights, mean, std, size, backbone, recipe, network).open(device), images, output, scores
         )
         rows = [(row.file, row.label, row.name, row.confidence) for row in found]
         if as_json or (out and out.suffix.lower() == ".json"):
@@ -54,7 +55,7 @@ def compare(
     names: Annotated[list[str] | None, Option("--name", help="One for each audit. By default, its folder's.")] = None,
 ) -> None:
     """Put several audits side by side."""
-    from seawall.auditing.result import load_audit
+    from seawall.auditing.stored import load_audit
     from seawall.defences.catalogue import find_section
     from seawall.report.comparison import comparison_tables, write_comparison
 
@@ -84,7 +85,7 @@ def verify(
     """Check an audit's counterexamples against the model. Exits with status 3 if the figure is not confirmed."""
     from seawall.api.load import load
     from seawall.api.verify import recorded_model, verify
-    from seawall.auditing.result import load_audit
+    from seawall.auditing.stored import load_audit
     from seawall.report import wording
 
     result = load_audit(audit)

@@ -1,11 +1,12 @@
 """What seawall knows of a model that it trained or opened. It travels on the module, as `model.about`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
 from seawall.data.seen import SeenImages
+from seawall.models.modes import DROPOUT_SWITCHED_OFF, enter_eval_mode, has_eval_part
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,13 @@ class About:
 
 
 def label(model: nn.Module, known: About) -> nn.Module:
+    """The model in eval mode, with what is known of it."""
+    mixed = has_eval_part(model)
+    if enter_eval_mode(model) and mixed and not known.plan:
+        known = replace(known, warnings=(*known.warnings, DROPOUT_SWITCHED_OFF))
+    for module in model.modules() if known.plan else ():  # training leaves a run's parts in either mode
+        module.training = False
     vars(model)["about"] = known
-    for module in model.modules():
-        module.training = False  # `eval` raises on a module from torch.export
     return model
 
 

@@ -1,6 +1,6 @@
 """From whatever a model returns to (batch, classes) scores."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -61,23 +61,3 @@ def pick_scores(output: Any, rows: int, key: Key = None) -> Tensor:
         f"The model must return scores of shape (batch, classes), but for {rows} images it gave "
         f"{got or type(output).__name__}."
     )
-
-
-def _logarithm(probabilities: Tensor) -> Tensor:
-    return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()
-
-
-def choose_scale(sample: Tensor) -> Callable[[Tensor], Tensor]:
-    """A map from scores like these to logits of two classes or more. It never changes the predicted class."""
-    sample = sample[sample.isfinite().all(1)]
-    positive = bool((sample >= 0).all())
-    if sample.shape[1] == 1:
-        # As a logit, a score that stays within [0, 1] would always give the same class.
-        if positive and bool((sample <= 1).all()):
-            return lambda scores: _logarithm(torch.cat([1 - scores, scores], 1))
-        return lambda scores: torch.cat([torch.zeros_like(scores), scores], 1)
-    totals = sample.sum(1)
-    if positive and len(totals) > 1 and torch.allclose(totals, totals[0], rtol=1e-2):
-        # The second term keeps the order, should the scores turn out not to be probabilities.
-        return lambda scores: _logarithm(scores) + scores.clamp(max=0).detach() * 1e6
-    return lambda scores: scores

@@ -94,7 +94,7 @@ def _plots(result: AuditResult) -> dict[str, bytes]:
     if len(result.curve) > 1:
         figures["curve"], (axes,) = plots.canvas()
         clean = [CurvePoint(0, result.clean_accuracy, result.clean_interval)] * (result.curve[0].eps > 0)
-        plots.draw_curves(axes, {"": clean + result.curve}, f"{wording.NORMS[result.norm]} eps, in pixel units")
+        plots.draw_curves(axes, {"": clean + result.curve}, f"{result.threat.title} eps, in pixel units")
     if metrics := result.details.get("training"):
         figures["training"], panels = plots.canvas(2)
         plots.draw_training(panels, metrics)

@@ -1,8 +1,6 @@
 """Figures as text, the same on every page and in the terminal."""
 
-from seawall.auditing.result import Summary
-
-NORMS = {"linf": "Linf", "l2": "L2"}
+from seawall.auditing.result import AuditResult
 
 
 def percent(share: float) -> str:
@@ -24,9 +22,9 @@ def radius(eps: float) -> str:
     return f"{levels}/255" if 0 < levels < 50 and abs(eps * 255 - levels) < 1e-6 else f"{eps:g}"
 
 
-def threat(result: Summary) -> str:
-    return f"{NORMS[result.norm]} {radius(result.eps)}"
+def threat(result: AuditResult) -> str:
+    return f"{result.threat.title} {radius(result.eps)}"
 
 
-def standing(result: Summary) -> str:
+def standing(result: AuditResult) -> str:
     return "cut short" if result.cut_short else "reliable" if result.reliable else "not reliable"

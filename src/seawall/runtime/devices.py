@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -52,6 +52,19 @@ def low_precision(device: torch.device, wanted: bool) -> AbstractContextManager[
     native = torch.cuda.is_bf16_supported(including_emulation=False)
     # A cached cast belongs to one graph, and a step makes several.
     return torch.autocast("cuda", torch.bfloat16, enabled=wanted and native, cache_enabled=False)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """float32 as float32. By default a GPU rounds a convolution's inputs to TF32, which keeps ten bits."""
+    backends: Any = torch.backends
+    operations = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
+    with ExitStack() as undo:
+        for operation in operations:
+            if operation.fp32_precision not in ("none", "ieee"):
+                undo.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+                operation.fp32_precision = "ieee"
+        yield
 
 
 def is_plain(pixels: Tensor) -> bool:

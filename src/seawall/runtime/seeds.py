@@ -1,5 +1,6 @@
 """Random streams."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,12 +20,19 @@ def stream(*keys: int, device: torch.device | None = None) -> torch.Generator:
 
 @contextmanager
 def seeded(*keys: int) -> Iterator[None]:
-    """Seed torch's global streams, which layers draw from, and give the caller's back afterwards."""
+    """Seed the global streams, which a model may draw from, and give the caller's back afterwards."""
+    seed, numpy_state, python_state = derive_seed(*keys), np.random.get_state(), random.getstate()
     devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in devices)):
-            generator.manual_seed(derive_seed(*keys))
-        yield
+            generator.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)
 
 
 def _home(generator: torch.Generator | None) -> torch.device | None:

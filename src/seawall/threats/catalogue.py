@@ -1,15 +1,24 @@
 """Threats by the name of their norm."""
 
+import pkgutil
 from fractions import Fraction
+from importlib import import_module
+from pathlib import Path
 
 from seawall.runtime.errors import InputError, look_up
-from seawall.threats.l2 import L2
-from seawall.threats.linf import Linf
 from seawall.threats.threat import Threat
 
 Eps = float | str | Fraction
 
-THREATS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2}
+
+def _find_threats() -> dict[str, type[Threat]]:
+    """Each file of this package that subclasses `Threat` adds its norm."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        import_module(f"{__package__}.{module.name}")
+    return {kind.norm: kind for kind in Threat.__subclasses__()}
+
+
+THREATS = _find_threats()
 
 
 def parse_eps(eps: Eps) -> float:
@@ -25,9 +34,5 @@ def parse_eps(eps: Eps) -> float:
 
 def make_threat(norm: str, eps: Eps) -> Threat:
     threat = look_up("norm", str(norm).lower(), THREATS)(parse_eps(eps))
-    if isinstance(threat, Linf) and threat.eps >= 1:
-        raise InputError(
-            f"An Linf eps of {threat.eps:g} allows every image, because pixels lie in [0, 1]. "
-            f"Did you mean {threat.eps:g}/255?"
-        )
+    threat.check()
     return threat

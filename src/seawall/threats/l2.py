@@ -1,11 +1,14 @@
 """L2: the change has a Euclidean length of at most eps."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
 from seawall.runtime.rows import lengths, per_row, unit
 from seawall.runtime.seeds import normal
 from seawall.threats.threat import LEVELS, TOLERANCE, Threat
+from seawall.threats.windows import Generator, random_signs, random_windows
 
 # Of the L2 projection. A CPU stops once it has converged; a GPU takes them all, since asking would make the host wait.
 NEWTON_STEPS = 12
@@ -14,10 +17,11 @@ MINIMISING_STEPS = 3
 
 
 class L2(Threat):
-    norm = "l2"
+    norm, title = "l2", "L2"
+    smallest_window = 3
 
-    def distance(self, origin: Tensor, point: Tensor) -> Tensor:
-        return lengths(point - origin)
+    def size(self, change: Tensor) -> Tensor:
+        return lengths(change)
 
     def project(self, origin: Tensor, point: Tensor) -> Tensor:
         # The projection is clip(origin + t * change) for the largest t <= 1 that fits. Its squared length is concave
@@ -52,7 +56,9 @@ class L2(Threat):
         share = origin.new_zeros(len(origin))
         for step in 2.0 ** -torch.arange(8):
             trial = (share + step).clamp(max=1)
-            share = torch.where(self.distance(origin, rounded(trial)) <= self.eps, trial, share)
+            # Summed squares, since a float32 norm of a large image can be too low by more than the tolerance.
+            fits = (rounded(trial) - origin).square().flatten(1).sum(1) <= self.eps**2
+            share = torch.where(fits, trial, share)
         return rounded(share)
 
     def whole_box(self, pixels: int) -> Threat:
@@ -76,3 +82,41 @@ class L2(Threat):
         fall = reach * lengths(on_ball) + ((size - on_ball) * room).sum(1)
         point = origin - sign * (on_ball.detach() * t).reshape(slopes.shape)
         return (slopes * origin).flatten(1).sum(1) - fall, point
+
+    def square_start(self, origin: Tensor, generator: Generator) -> Tensor:
+        """Tiles of dipoles."""
+        height, width = origin.shape[2:]
+        rows, columns = max(height // 5, 1), max(width // 5, 1)
+        signs = random_signs(origin, generator, -(-height // rows), -(-width // columns))
+        tiled = torch.kron(signs, _either_dipole(origin, rows, columns, generator))[..., :height, :width]
+        return self.project(origin, origin + 2 * self.eps * unit(tiled))
+
+    def square_move(self, origin: Tensor, best: Tensor, rows: int, columns: int, generator: Generator) -> Tensor:
+        """Empty one window, and spend what that frees in another."""
+        change = (best - origin).flatten(2)
+        filled, emptied = (random_windows(best, rows, columns, generator) for _ in range(2))
+        old = change.gather(2, filled)
+        shape = _either_dipole(best, rows, columns, generator).flatten() * random_signs(best, generator, 1)
+        shape = unit(shape + torch.nn.functional.normalize(old, dim=2))
+        change.scatter_(2, emptied, 0.0).scatter_(2, filled, 0.0)
+        spare = (self.eps**2 * (1 - 1e-5) - lengths(change).square()).clamp_(min=0).sqrt_()
+        change.scatter_(2, filled, shape * per_row(spare, shape))
+        return change.view_as(best).add_(origin).clamp_(0, 1)
+
+
+@cache
+def _dipole(rows: int, columns: int) -> Tensor:
+    """A peak above a trough, of length 1."""
+
+    def peak(height: int) -> Tensor:
+        down, across = (torch.arange(height) - height // 2).abs(), (torch.arange(columns) - columns // 2).abs()
+        ring = torch.maximum(down[:, None], across)
+        return (1 / torch.arange(1, max(height, columns) // 2 + 2) ** 2).flip(0).cumsum(0).flip(0)[ring]
+
+    return unit(torch.cat([peak(rows // 2), -peak(rows - rows // 2)])[None])[0]
+
+
+def _either_dipole(like: Tensor, rows: int, columns: int, generator: Generator) -> Tensor:
+    upright = torch.rand((), generator=generator) < 0.5
+    dipole = _dipole(rows, columns) if upright else _dipole(columns, rows).T
+    return dipole.to(like, copy=True, memory_format=torch.contiguous_format)

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from seawall.runtime.rows import where_rows
+from seawall.threats.windows import Generator, random_windows
 
 LEVELS = 255
 # Room for float32 rounding: 4,000 times smaller than one 8-bit level.
 TOLERANCE = 1e-6
+# A float32 projection of a large image overshoots by less than this share of eps.
+ROUNDING_SLACK = 1e-4
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,13 @@ class Threat(ABC):
     """The points within `eps` of an image that are also images."""
 
     eps: float
-    norm: ClassVar[str]
+    norm: ClassVar[str]  # as users type it
+    title: ClassVar[str]  # as reports print it
+    smallest_window: ClassVar[int] = 1  # the side of the least square that `square_move` can change
 
     @abstractmethod
-    def distance(self, origin: Tensor, point: Tensor) -> Tensor: ...
+    def size(self, change: Tensor) -> Tensor:
+        """The norm of each row."""
 
     @abstractmethod
     def project(self, origin: Tensor, point: Tensor) -> Tensor:
@@ -51,10 +57,42 @@ class Threat(ABC):
         Proofs rest on the value, so it may be too low but never too high. `origin` may be one row for all slopes.
         """
 
+    def check(self) -> None:  # noqa: B027
+        """Refuse an eps that cannot be what the user meant."""
+
+    def square_start(self, origin: Tensor, generator: Generator) -> Tensor:
+        """Square Attack's first point."""
+        return self.sample(origin, generator)
+
+    def square_move(self, origin: Tensor, best: Tensor, rows: int, columns: int, generator: Generator) -> Tensor:
+        """Square Attack's next point: `best`, with a random window of this size changed."""
+        window = random_windows(best, rows, columns, generator)
+        fresh = self.sample(origin, generator).flatten(2).gather(2, window)
+        return self.project(origin, best.flatten(2).scatter(2, window, fresh).view_as(best))
+
+    def distance(self, origin: Tensor, point: Tensor) -> Tensor:
+        return self.size(point - origin)
+
+    def reaches(self, distance: Tensor) -> Tensor:
+        return distance <= self.eps + TOLERANCE
+
+    def mend_rounding(self, origin: Tensor, point: Tensor) -> Tensor:
+        """Project again each point that rounding has left just outside. One that is further out stays there."""
+        point = where_rows(
+            (point - point.clamp(0, 1)).abs().flatten(1).amax(1) <= 10 * TOLERANCE, point.clamp(0, 1), point
+        )
+        distance = self.distance(origin.double(), point.double())
+        is_near = distance <= self.eps * (1 + ROUNDING_SLACK) + 2 * TOLERANCE
+        inset = TOLERANCE
+        while inset < 10 * ROUNDING_SLACK and (outside := is_near & ~self.reaches(distance)).any():
+            point, inset = where_rows(outside, self.scaled(1 - inset).project(origin, point), point), 4 * inset
+            distance = self.distance(origin.double(), point.double())
+        return point
+
     def contains(self, origin: Tensor, point: Tensor) -> Tensor:
         """One bool per row. NaN is outside every threat."""
         is_image = ((point >= 0) & (point <= 1)).flatten(1).all(1)
-        return is_image & (self.distance(origin.double(), point.double()) <= self.eps + TOLERANCE)
+        return is_image & self.reaches(self.distance(origin.double(), point.double()))
 
     def or_origin(self, origin: Tensor, point: Tensor) -> Tensor:
         """Each point that is allowed, and the origin in place of any other."""

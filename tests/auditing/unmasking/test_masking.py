@@ -114,11 +114,11 @@ def opaque(case):
     return lambda x: x.detach().numpy().reshape(len(x), -1) @ weight.T + bias
 
 
-def test_a_black_box_is_attacked_through_a_stand_in_and_flagged(case):
+def test_a_black_box_is_attacked_through_a_substitute_and_flagged(case):
     result = case.audit(opaque(case))
     assert result.robust.sum() <= case.robust().sum() + 2
     assert not result.reliable
-    assert any("stand-in" in finding for finding in result.findings)
+    assert any("substitute" in finding for finding in result.findings)
 
 
 def test_a_surrogate_guides_even_where_it_is_not_fooled(case):

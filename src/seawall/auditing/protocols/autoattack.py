@@ -1,41 +1,25 @@
 """The real AutoAttack (Croce and Hein, 2020), standard version, through our ledger."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from seawall.attacks.engine import Rows
+from seawall.auditing import checks, controls
+from seawall.auditing.checks import Check, verdict
 from seawall.auditing.context import AttackContext
-from seawall.auditing.search.effort import Effort
-from seawall.auditing.unmasking.diagnosis import diagnose
+from seawall.auditing.protocols.outside import PlainModule, run_outside
+from seawall.auditing.unmasking.diagnosis import choose_probes, examine, own_guide
+from seawall.models.offered import offered_surfaces
 from seawall.runtime.errors import import_extra
 
 ATTACKS = {"apgd-ce": "APGD-CE", "apgd-t": "APGD-T", "fab-t": "FAB-T", "square": "Square"}
 BATCH_SIZE = 250
 PASSES_PER_SURVIVOR = 9_800
 FEWEST_CLASSES_FOR_DLR = 4
-
-
-class _OutOfTime(Exception):
-    pass
-
-
-class _Model(nn.Module):
-    """The model's own scores. AutoAttack has no time limit, so the model is where it gets stopped."""
-
-    def __init__(self, context: AttackContext) -> None:
-        super().__init__()
-        self.context = context
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        if self.context.out_of_time():
-            raise _OutOfTime
-        adapter = self.context.adapter
-        scores = adapter.raw(pixels)
-        return scores if scores.shape[1] > 1 else adapter.rescale(scores)
+USE_THE_DEFAULT = "AutoAttack overrates such a model. Publish the default protocol's figure."
 
 
 @dataclass(frozen=True)
@@ -45,30 +29,29 @@ class AutoAttack:
     iterations: int = 100
     queries: int = 5000
 
-    def __call__(self, context: AttackContext, effort: Effort) -> None:
-        ledger, peer = context.ledger, self._peer(context)
-        context.passes_per_image = PASSES_PER_SURVIVOR
+    def __call__(self, context: AttackContext, effort: str) -> list[Check]:
+        peer, broke = self._peer(context), {}
+        context.progress.expect(PASSES_PER_SURVIVOR)
         for key, name in ATTACKS.items():
             if key == "apgd-t" and context.adapter.classes < FEWEST_CLASSES_FOR_DLR:
-                context.record.find("dlr", "APGD-T was left out, because its loss needs four classes.")
+                context.log.add_finding("dlr", "APGD-T was left out, because its loss needs four classes.")
                 continue
-            peer.attacks_to_run = [key]
+            peer.attacks_to_run, images = [key], context.open_images()
             attack = partial(self._attack, context, peer)
             if self.separately:
-                context.run_alone(name, attack, ledger.threat)
-            elif len(images := context.open_images()):
+                context.run_alone(name, attack, context.threat)
+            elif len(images):
                 with context.stage(name):
-                    ledger.submit(images, attack(Rows(ledger.origin[images], ledger.labels[images])))
-        if context.adapter.offered() or (ledger.open.any() and diagnose(context).symptoms.keys() - {"damaged"}):
-            words = "This model may mask its gradients, and then AutoAttack overrates it."
-            context.record.find("protocol", f"{words} Publish the default protocol's figure.", doubt=True)
+                    context.submit(images, attack(Rows(context.origin[images], context.labels[images])))
+            broke[key] = len(images) - len(context.open_images())
+        return _checks(context, broke["square"]) if context.is_unfinished() else []
 
     def _peer(self, context: AttackContext) -> Any:
-        threat, adapter = context.ledger.threat, context.adapter
+        adapter = context.adapter
         peer = import_extra("pyautoattack").AutoAttack(
-            _Model(context).eval(),
-            eps=threat.eps,
-            norm=threat.norm.capitalize(),
+            PlainModule(context, adapter.raw if adapter.outputs > 1 else adapter.scores),
+            eps=context.threat.eps,
+            norm=context.threat.title,
             seed=context.seed,
             device=adapter.device,
         )
@@ -78,16 +61,30 @@ class AutoAttack:
         return peer
 
     def _attack(self, context: AttackContext, peer: Any, rows: Rows) -> Tensor:
-        points, size = (
-            rows.origin.clone(),
-            max(1, (context.adapter.calling.batch_size or BATCH_SIZE) >> context.adapter.halvings),
-        )
-        with suppress(_OutOfTime):
-            for first in range(0, len(points), size):
-                part = slice(first, first + size)
-                points[part] = peer.run_standard_evaluation(points[part].float(), rows.labels[part], batch_size=size)[0]
-        # Its points can overshoot the bound by a rounding error.
-        threat = context.ledger.threat
-        outside = ~threat.contains(rows.origin, points)
-        points[outside] = threat.project(rows.origin, points)[outside]
-        return points
+        def attack(images: Tensor, labels: Tensor) -> Any:
+            return peer.run_standard_evaluation(images.float(), labels, batch_size=len(labels))[0]
+
+        size = max(1, (context.adapter.options.batch_size or BATCH_SIZE) >> context.adapter.halvings)
+        return run_outside(context, peer.attacks_to_run[0], attack, rows, size)
+
+
+def _checks(context: AttackContext, broken_by_square: int) -> list[Check]:
+    own, adapter = own_guide(context), context.adapter
+    _, symptom = examine(context, choose_probes(context), own)
+    unsuited = {
+        "The model is randomised.": context.behaviour.randomised,
+        "The model offers guides of its own, and so may mask its gradients.": offered_surfaces(
+            adapter, context.report_failure
+        ),
+        "The model gives probabilities, which saturate.": adapter.format.probabilities and adapter.outputs > 1,
+    }
+    reason = next((words for words, applies in unsuited.items() if applies), "")
+    by_square = f"Square broke {broken_by_square} images that the gradient attacks had left."
+    return [
+        verdict(
+            checks.FULL_PROTOCOL, not reason, f"{reason} {USE_THE_DEFAULT}" if reason else "AutoAttack suits the model."
+        ),
+        verdict(checks.GRADIENTS, not symptom, f"{symptom} {USE_THE_DEFAULT}" if symptom else "They pass the probes."),
+        controls.large_budget(context, [own]),
+        verdict(checks.GRADIENT_FREE, broken_by_square <= max(2, 0.02 * len(context.labels)), by_square),
+    ]

@@ -1,29 +1,20 @@
 """The sets of attacks that an audit can run."""
 
 import typing
-from dataclasses import dataclass
 
+from seawall.auditing.checks import Check
 from seawall.auditing.context import AttackContext
 from seawall.auditing.protocols.autoattack import AutoAttack
-from seawall.auditing.protocols.default import Search
+from seawall.auditing.protocols.default import Seawall
 from seawall.auditing.protocols.ecoc_paper import EcocPaper
 from seawall.auditing.protocols.sodef_paper import SodefPaper
-from seawall.auditing.search.effort import Effort
 
 
 class Protocol(typing.Protocol):
     name: typing.ClassVar[str]
 
-    def __call__(self, context: AttackContext, effort: Effort) -> None: ...
-
-
-@dataclass(frozen=True)
-class Seawall:
-    name: typing.ClassVar[str] = "seawall"
-
-    def __call__(self, context: AttackContext, effort: Effort) -> None:
-        context.passes_per_image = effort.usual_passes
-        Search(context, effort).run()
+    def __call__(self, context: AttackContext, effort: str) -> list[Check] | None:
+        """Attack the open images. Returns the checks that it ran; one that it leaves out counts as not run."""
 
 
 _ALL: list[Protocol] = [Seawall(), AutoAttack(), EcocPaper(), SodefPaper()]

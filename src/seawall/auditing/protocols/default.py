@@ -1,130 +1,151 @@
-"""The audit's own protocol: spend the budget where it can still change the answer."""
+"""The audit's own protocol: attack, probe the gradients, search with the guides that work, and check the search."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 
 from seawall.attacks import losses
-from seawall.attacks.engine import Attack, Rows
-from seawall.attacks.random_search import Square
+from seawall.attacks.engine import Attack, Rows, StepRule
 from seawall.attacks.steps import Cosine, EightBit
-from seawall.auditing.context import AttackContext
-from seawall.auditing.guide import Guide
+from seawall.auditing import checks, controls
+from seawall.auditing.checks import Check, verdict
+from seawall.auditing.context import DIVERGED, AttackContext
+from seawall.auditing.guide import Graded, Guide, Transfer
+from seawall.auditing.randomised import RandomisedContext, attack_expectation
 from seawall.auditing.search.allocator import allocate, first_attack
-from seawall.auditing.search.effort import Effort
-from seawall.auditing.unmasking.diagnosis import OWN, Diagnosis, diagnose, own_guide, stand_in_guide
-from seawall.models.scores import lead
+from seawall.auditing.search.effort import EFFORTS
+from seawall.auditing.unmasking.black_box import search_labels, search_scores
+from seawall.auditing.unmasking.diagnosis import Diagnosis, diagnose, own_guide
+from seawall.auditing.unmasking.pixel_rounding import AcrossRounding
+from seawall.auditing.unmasking.substitute import train_substitutes
+from seawall.models.scores import lead, without_class
 from seawall.models.surfaces import own_surface
 
 PROBES = "probes"
-CONTROL_IMAGES, CONTROL_QUERIES = 4, 20
-# Black-box queries on every standing image, once the gradients are known to fail.
-ESCALATED_QUERIES = 1200
 
 
-class Search:
-    def __init__(self, context: AttackContext, effort: Effort) -> None:
-        self.context, self.effort, self.ledger = context, effort, context.ledger
-        self.guides = [own_guide(context)]
+@dataclass(frozen=True)
+class Extras:
+    """What an effort spends on the models that need more than the usual search."""
 
-    def run(self) -> None:
-        context, own = self.context, self.guides[0]
-        try:
-            first_attack(context, own, self.effort)
-        except torch.OutOfMemoryError:
-            raise
-        except (TypeError, RuntimeError):
-            pass  # the probes will report a model that cannot be differentiated
-        if self._unfinished():
+    steps: int  # of each attack over a model's draws, or across its rounding
+    targets: int  # for each image, in those attacks
+    substitute_rounds: int
+    queries: int  # for each standing image, without gradients
+
+
+EXTRAS = {
+    "quick": Extras(steps=6, targets=4, substitute_rounds=4, queries=500),
+    "standard": Extras(steps=10, targets=9, substitute_rounds=8, queries=1200),
+    "thorough": Extras(steps=25, targets=14, substitute_rounds=16, queries=8000),
+}
+
+
+@dataclass(frozen=True)
+class Seawall:
+    name: ClassVar[str] = "seawall"
+
+    def __call__(self, context: AttackContext, effort: str) -> list[Check]:
+        context.progress.expect(EFFORTS[effort].usual_passes)
+        own = own_guide(context)
+        found: list[Check] = []
+        if not isinstance(context, RandomisedContext):
+            first_attack(context, own, EFFORTS[effort])
+        best = own
+        if context.is_unfinished():
             with context.stage(PROBES):
                 diagnosis = diagnose(context)
-                usable = diagnosis.differentiable and context.scores == context.adapter.scores
-                guides = [own] * usable + diagnosis.guides + diagnosis.surrogates
-                if (
-                    diagnosis.symptoms.keys() - {"damaged"}
-                    and not context.randomised
-                    and all(guide.jitter for guide in diagnosis.guides)
-                ):
-                    guides.append(stand_in_guide(context))
-            self.guides = allocate(context, guides or [own], self.effort)
-            if self._check_gradients(diagnosis) and self._unfinished():
-                with context.stage("black-box search"):
-                    context.run(
-                        Attack(losses.margin, Square(), ESCALATED_QUERIES), self._blind(), context.open_images()
-                    )
+            best, found = _search(context, own, diagnosis, effort)
         with context.stage("rounding to 8 bits"):
-            self._polish()
+            _find_eight_bit_forms(context, best)
+        return [verdict(checks.FULL_PROTOCOL, True, "It looks for masked gradients, and adapts its attacks."), *found]
 
-    def _unfinished(self) -> bool:
-        return bool(self.ledger.open.any()) and not self.context.out_of_time()
 
-    def _check_gradients(self, diagnosis: Diagnosis) -> bool:
-        """Report what the probes found, and test the best guide by its results. Returns whether it misleads."""
-        record, best = self.context.record, self.guides[0]
-        symptoms = dict(diagnosis.symptoms)
-        if damaged := symptoms.pop("damaged", ""):
-            record.find("damaged", f"{damaged} Those entries were taken as zero.")
-        if not symptoms and best.name != OWN and not self.context.adapter.offered():
-            symptoms["weak"] = "The model's own gradients are a poor guide: another gave far stronger attacks."
-        for kind, words in symptoms.items():
-            cured = best.name != OWN
-            remedy = f"The attacks were guided by {best.name}." if cured else "No better guide was found."
-            record.find(kind, f"{words} {remedy}", doubt=not cured)
-        if best.doubt and symptoms:
-            record.find("guide", best.doubt, doubt=True)
-        misled = bool(symptoms) and (best.name == OWN or bool(best.doubt))
-        if self._unfinished():
-            with self.context.stage(PROBES):
-                misled |= self._survives_any_change()
-                misled |= self._loses_to_black_box()
-        return misled
+def _search(context: AttackContext, own: Guide, diagnosis: Diagnosis, effort: str) -> tuple[Guide, list[Check]]:
+    """The best guide, and the checks on the search."""
+    extras, guides, grader = EXTRAS[effort], diagnosis.guides, diagnosis.grader
+    for kind, words in diagnosis.notes.items():
+        context.log.add_finding(kind, words)
+    if not diagnosis.trusted:
+        with context.stage("training substitutes"):
+            trained = train_substitutes(context, diagnosis.saturated, extras.substitute_rounds)
+        added = [
+            replace(own, name=name, surface=Transfer(own_surface(model), context.scores))
+            for name, model in trained.items()
+        ]
+        guides, grader = [*guides, *added], grader or (added[-1] if diagnosis.saturated else None)
+    if grader:
+        with context.stage(PROBES):
+            context, guides = _graded_by(context, grader, guides)
 
-    def _survives_any_change(self) -> bool:
-        """Any image can be turned into another, so an attack with no bound that fails is broken."""
-        context, ledger = self.context, self.ledger
-        images = context.open_images()[:CONTROL_IMAGES]
-        count = len(images)
-        engine = replace(context.engine(), threat=ledger.threat.whole_box(ledger.origin[0].numel()))
-        for restart in False, True, True:
-            for guide in self.guides:
-                attack = Attack(losses.margin, Cosine(0.3, random_start=restart), 20, blur=1.5)
-                rows = Rows(ledger.origin[images], ledger.labels[images])
-                images = images[engine.run(guide.fit(attack), guide.surface, rows).gap > 0]
-                if not len(images) or context.out_of_time():
-                    return False
-        words = f"{len(images)} of {count} probed images survived an attack that could change them at will."
-        context.record.find("unbounded", f"{words} The attacks are failing, not the model succeeding.", doubt=True)
-        return True
+    if isinstance(context, RandomisedContext):
+        ranked = attack_expectation(context, [*guides, replace(guides[0], blurred=True)], extras.steps, extras.targets)
+    else:
+        ranked = allocate(context, guides, EFFORTS[effort])
+    trusted = next((guide for guide in guides if diagnosis.trusted and guide.name == diagnosis.trusted.name), None)
+    if diagnosis.rounding is not None:
+        with context.stage("across the rounding of the pixels"):
+            _aim_at_rivals(context, ranked[0], AcrossRounding(Cosine(1.0), diagnosis.rounding), extras)
+    for guide in guides if diagnosis.saturated and not trusted else ():
+        # With no true measure of progress, the allocator may have passed over the best guide.
+        with context.stage(f"transfer from {guide.name}"):
+            _aim_at_rivals(context, guide, Cosine(1.0), extras)
 
-    def _loses_to_black_box(self) -> bool:
-        """A short blind search should never get as far as a gradient does."""
-        images = self.context.open_images()[:CONTROL_IMAGES]
-        by_gradient = self.ledger.gap[images]
-        blind = self.context.run(Attack(losses.margin, Square(), CONTROL_QUERIES), self._blind(), images).gap
-        clean = lead(self.context.clean[images], self.ledger.labels[images])
-        ahead = int((by_gradient.minimum(clean) - blind > 0.05 * clean + self.ledger.depth).sum())
-        if beaten := ahead > len(images) / 2:
-            words = (
-                f"A short black-box search got further than the gradients on {ahead} of {len(images)} probed images."
-            )
-            self.context.record.find("black box", f"{words} Black-box search was given more time.", doubt=True)
-        return beaten
+    found = [_gradient_check(context, diagnosis, trusted, ranked[0])]
+    if context.is_unfinished():
+        with context.stage(PROBES):
+            found += [
+                controls.large_budget(context, ranked),
+                controls.gradient_free(context, own, context.nearest.point),
+            ]
+    if context.is_unfinished() and any(check.casts_doubt for check in found):
+        if diagnosis.saturated and not context.behaviour.randomised:
+            search_labels(context, ranked[0], extras.queries)
+        else:
+            search_scores(context, own, extras.queries)
+    context.submit_close_calls()
+    return ranked[0], found
 
-    def _blind(self) -> Guide:
-        return replace(own_guide(self.context), surface=own_surface(self.context.scores))
 
-    def _polish(self) -> None:
-        """Push the breaks that need float pixels a little further, on the 8-bit grid."""
-        ledger, guide = self.ledger, self.guides[0]
-        images = (ledger.wanted & ~ledger.standing & ~ledger.eight_bit).nonzero()[:, 0]
-        origin = ledger.origin[images]
-        if len(images):
-            start = ledger.threat.snap(origin, ledger.point[images])
-            possible = ledger.threat.contains(origin, start) & (start != origin).flatten(1).any(1)
-            images, origin, start = images[possible], origin[possible], start[possible]
-        if len(images):
-            attack = guide.fit(Attack(losses.margin, EightBit(Cosine(0.5)), 5, blur=0.3))
-            point, gap = self.context.engine().run(
-                attack, guide.surface, Rows(origin, ledger.labels[images], start=start)
-            )
-            ledger.upgrade(images[gap < 0], point[gap < 0])
+def _graded_by(context: AttackContext, grader: Guide, guides: list[Guide]) -> tuple[AttackContext, list[Guide]]:
+    """Measure progress on one guide's scores from here on."""
+    few = slice(min(16, context.batch_size))
+    scores = grader.surface(context.origin[few], context.labels[few]).guide
+    graded = Graded(grader.surface, scale=float(lead(scores, scores.argmax(1)).nan_to_num(0).mean().clamp_min(1e-12)))
+    others = [replace(guide, surface=Transfer(guide.surface, graded.scores)) for guide in guides if guide != grader]
+    return context.measured_by(graded.scores), [replace(grader, surface=graded), *others]
+
+
+def _aim_at_rivals(context: AttackContext, guide: Guide, rule: StepRule, extras: Extras) -> None:
+    rivals = without_class(context.clean.nan_to_num(), context.labels)
+    for targets in rivals.topk(min(extras.targets, rivals.shape[1] - 1), dim=1).indices.T:
+        images = context.open_images()
+        context.run(Attack(losses.margin, rule, extras.steps), guide, images, targets[images])
+
+
+def _gradient_check(context: AttackContext, diagnosis: Diagnosis, trusted: Guide | None, best: Guide) -> Check:
+    if trusted is None:
+        words = f'The attacks leant on "{best.name}" and on black-box search, and may have missed counterexamples.'
+        return verdict(checks.GRADIENTS, False, f"{diagnosis.symptom} {diagnosis.evidence} {words}")
+    if context.has_failed(trusted) or (not diagnosis.symptom and DIVERGED in context.log.findings):
+        return verdict(
+            checks.GRADIENTS, False, f'The guide "{trusted.name}" passed the probes, but failed in the search.'
+        )
+    words = f"{diagnosis.symptom} {diagnosis.evidence}".strip()
+    if diagnosis.symptom:
+        context.log.add_finding("masked", words)
+    return verdict(checks.GRADIENTS, True, words)
+
+
+def _find_eight_bit_forms(context: AttackContext, guide: Guide) -> None:
+    """Push the breaks that need float pixels a little further, on the 8-bit grid."""
+    threat, (images, points) = context.threat, context.ledger.float_only(context.threat)
+    for rows in context.in_runs(torch.arange(len(images), device=images.device)):
+        origin = context.origin[images[rows]]
+        start = threat.snap(origin, points[rows])
+        possible = threat.contains(origin, start) & (start != origin).flatten(1).any(1)
+        some, attack = images[rows][possible], Attack(losses.margin, EightBit(Cosine(0.5)), steps=5, blur=0.3)
+        work = Rows(origin[possible], context.labels[some], start=start[possible])
+        if len(some) and (outcome := context.attempt(attack, guide, work)):
+            context.ledger.submit_eight_bit(threat, some, outcome.point, wanted=outcome.gap < 0)

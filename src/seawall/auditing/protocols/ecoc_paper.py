@@ -7,10 +7,11 @@ from typing import ClassVar
 from torch import Tensor
 
 from seawall.attacks import losses, presets
-from seawall.attacks.engine import Attack, Keep, Rows
+from seawall.attacks.engine import Attack, Engine, Keep, Rows
 from seawall.attacks.nearest_error import CarliniWagner
+from seawall.auditing.checks import WEAK_PROTOCOL, Check
 from seawall.auditing.context import AttackContext
-from seawall.auditing.search.effort import Effort
+from seawall.models.offered import offered_surfaces
 from seawall.models.surfaces import LINEAR, Surface, own_surface
 from seawall.threats.l2 import L2
 from seawall.threats.threat import Threat
@@ -48,28 +49,32 @@ class EcocPaper:
         cw_steps = self.carlini_wagner.steps * self.carlini_wagner.searches
         return sum(2 * (cw_steps if CW in name else preset(name, self.pgd_steps).steps) for name in self.attacks)
 
-    def __call__(self, context: AttackContext, effort: Effort) -> None:
-        adapter, threat = context.adapter, context.ledger.threat
-        linear = adapter.offered().get(LINEAR)
+    def __call__(self, context: AttackContext, effort: str) -> list[Check]:
+        adapter, threat = context.adapter, context.threat
+        linear = offered_surfaces(adapter, context.report_failure).get(LINEAR)
         # The paper takes a soft vote's summed probabilities as logits, so a defence's scores are not rescaled.
         deployed = own_surface(adapter.raw if linear else adapter.scores)
-        bound = threat if isinstance(threat, L2) else paper_threshold(context.ledger.origin.shape[1])
+        bound = threat if isinstance(threat, L2) else paper_threshold(context.origin.shape[1])
         plan = {name: linear if name.endswith("+") else deployed for name in self.attacks}
-        context.passes_per_image = replace(self, attacks=tuple(name for name in plan if plan[name])).most_passes()
+        context.progress.expect(replace(self, attacks=tuple(name for name in plan if plan[name])).most_passes())
         for name, surface in plan.items():
             if surface and CW in name:
                 context.run_alone(name, partial(self._nearest, context, surface, bound), bound)
             elif surface:
                 context.run_alone(name, partial(self._climb, context, surface, name), threat)
         if bound is not threat and any(CW in name for name in plan):
-            context.record.find(
+            context.log.add_finding(
                 "c&w",
                 f"C&W ran at the paper's L2 threshold of {bound.eps:g}. Its errors count towards the robust accuracy "
                 "only where they also lie within this audit's Linf bound.",
             )
+        return [WEAK_PROTOCOL]
 
     def _climb(self, context: AttackContext, surface: Surface, name: str, rows: Rows) -> Tensor:
-        return context.engine().run(preset(name, self.pgd_steps), surface, rows).point
+        return context.run_engine(preset(name, self.pgd_steps), surface, rows).point
 
     def _nearest(self, context: AttackContext, surface: Surface, bound: Threat, rows: Rows) -> Tensor:
-        return self.carlini_wagner.run(context.engine(), surface, rows, bound.eps)
+        def work(engine: Engine) -> dict[str, Tensor]:
+            return {"point": self.carlini_wagner.run(engine, surface, rows, bound.eps)}
+
+        return context.recorded(CW, work)["point"]

@@ -9,8 +9,8 @@ from torch import Tensor
 from seawall.attacks import losses, presets
 from seawall.attacks.engine import Attack, Keep, Rows
 from seawall.attacks.steps import Fixed
+from seawall.auditing.checks import WEAK_PROTOCOL, Check
 from seawall.auditing.context import AttackContext
-from seawall.auditing.search.effort import Effort
 from seawall.models.surfaces import own_surface
 
 
@@ -24,11 +24,12 @@ class SodefPaper:
     name: ClassVar[str] = "sodef-paper"
     pgd_steps: int = 20
 
-    def __call__(self, context: AttackContext, effort: Effort) -> None:
-        context.passes_per_image = 2 * self.pgd_steps
-        for name, attack in ("FGSM", presets.FGSM), ("PGD", paper_pgd(context.ledger.origin.shape[1], self.pgd_steps)):
-            context.run_alone(name, partial(_climb, context, attack), context.ledger.threat)
+    def __call__(self, context: AttackContext, effort: str) -> list[Check]:
+        context.progress.expect(2 * self.pgd_steps)
+        for name, attack in ("FGSM", presets.FGSM), ("PGD", paper_pgd(context.origin.shape[1], self.pgd_steps)):
+            context.run_alone(name, partial(_climb, context, attack), context.threat)
+        return [WEAK_PROTOCOL]
 
 
 def _climb(context: AttackContext, attack: Attack, rows: Rows) -> Tensor:
-    return context.engine().run(attack, own_surface(context.adapter.scores), rows).point
+    return context.run_engine(attack, own_surface(context.adapter.scores), rows).point

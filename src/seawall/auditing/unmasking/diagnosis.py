@@ -1,116 +1,217 @@
-"""Diagnose, then act: from the probes' findings to the guides that are worth trying."""
+"""From probes of the model's gradients to the guides that are worth trying, and the evidence for trusting one."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from seawall.auditing.context import AttackContext
-from seawall.auditing.guide import Guide
-from seawall.auditing.unmasking.probes import ProbePoints, Slope, find_symptoms, is_saturated
-from seawall.auditing.unmasking.repaired import Unmasked, unmask
+from seawall.auditing.controls import by_progress
+from seawall.auditing.guide import Guide, Transfer
+from seawall.auditing.randomised import GRADIENT_DRAWS
+from seawall.auditing.unmasking.agreement import agreeing_points
+from seawall.auditing.unmasking.float_copy import FloatCopy, is_quantised
+from seawall.auditing.unmasking.pixel_rounding import find_rounding
+from seawall.auditing.unmasking.probes import ProbePoints, Slope, find_symptom, keeps_its_promise, tied_share
+from seawall.auditing.unmasking.repaired import find_repairs
 from seawall.auditing.unmasking.skip_solver import SkippedSolver, find_field
-from seawall.auditing.unmasking.substitute import train_stand_in
-from seawall.models.surfaces import Classifier, Scores, Surface, own_surface
+from seawall.models.behaviour import tolerance
+from seawall.models.offered import offered_surfaces
+from seawall.models.scores import without_class
+from seawall.models.surfaces import Surface, own_surface
 
-PILOT_POINTS = 12
-DRAWS = 8
-OWN = "the model's own gradients"
+PROBE_POINTS, FEW_POINTS = 12, 6
+# Rounding to 8 bits leaves about 1e-5 of an image's variance unexplained.
+NEARLY_EXACT, EXACT = 1e-4, 1e-10
+LEAST_AGREEMENT = 0.85
 
-
-@dataclass(frozen=True)
-class Diagnosis:
-    guides: list[Guide]  # to try beside the model's own gradients
-    surrogates: list[Guide]
-    symptoms: dict[str, str]
-    differentiable: bool
-
-
-def own_guide(context: AttackContext) -> Guide:
-    return Guide(OWN, own_surface(context.adapter.scores), draws=DRAWS if context.randomised else 1)
-
-
-def transfer(guide: Classifier, judge: Classifier) -> Surface:
-    """Follow one model, and put every point on the way to another, whether or not the first was fooled."""
-
-    def surface(pixels: Tensor, labels: Tensor) -> Scores:
-        with torch.no_grad():
-            deployed = judge(pixels.detach())
-        return Scores(guide(pixels), deployed)
-
-    return surface
-
-
-def diagnose(context: AttackContext) -> Diagnosis:
-    ledger, adapter, own = context.ledger, context.adapter, own_guide(context)
-    images = context.open_images()
-    images = images[torch.arange(min(PILOT_POINTS, max(2, adapter.batch_size))) % len(images)]
-    probes = ProbePoints.around(
-        ledger.threat, ledger.origin[images], ledger.labels[images], context.clean[images], context.generator
-    )
-    slope = probes.slope(own.surface)
-    symptoms = find_symptoms(probes, own.surface, slope, context.generator)
-    if context.randomised:
-        symptoms.pop("wrong", None)
-
-    guides = [Guide(name, surface) for name, surface in adapter.offered().items()]
-    if not guides:
-        if field := find_field(adapter, probes.points):
-            guides = [Guide("the network with its ODE skipped", SkippedSolver(adapter, field), doubt=SKIPPED)]
-        guides = _distinct(guides + unmask(adapter, probes.points), probes, slope)
-        inner = next(
-            (g.surface for g in guides if isinstance(g.surface, Unmasked) and g.surface.inner is not None), None
-        )
-        if inner and is_saturated(adapter.scores(probes.points)):
-            guides = _rank_by(inner, guides, context)
-    if "shattered" in symptoms and not context.randomised:
-        guides.append(replace(own, name="gradients averaged over noise", draws=DRAWS, jitter=0.2, doubt=NOISY))
-    surrogates = [
-        Guide(f"surrogate {number}", transfer(surrogate.scores, context.scores))
-        for number, surrogate in enumerate(context.surrogates, start=1)
-    ]
-    guides, surrogates = ([replace(g, draws=max(g.draws, own.draws)) for g in some] for some in (guides, surrogates))
-    return Diagnosis(guides, surrogates, symptoms, slope is not None)
-
-
+APPROXIMATED = (
+    "A step of the model that changes its data, such as rounding or compression, has no usable gradient and was "
+    "taken as the identity. An attack built for that step may do better."
+)
 SKIPPED = (
     "The model has an ODE block, whose gradients mislead. The attacks went round it, but could not reach the "
     "backbone's own last layer. Pass the backbone as a surrogate."
 )
-NOISY = "Only an average of rough gradients guided the attacks, so they may have missed counterexamples."
-IMITATED = (
-    "No gradient of the model was usable. The attacks leant on a stand-in and on black-box search, which are weaker."
-)
 
 
-def stand_in_guide(context: AttackContext) -> Guide:
-    surface = transfer(train_stand_in(context), context.scores)
-    return replace(own_guide(context), name="a stand-in", surface=surface, doubt=IMITATED)
+@dataclass(frozen=True)
+class Candidate:
+    guide: Guide
+    is_inside: bool = False  # made from the model's own computation, and so kept only if its gradient differs
+    grades: bool = False  # its scores are class scores that can stand for the model's
+    unexplained: float = 0.0
+    caveat: str = ""  # why no probe could make it trusted
 
 
-def _distinct(guides: list[Guide], probes: ProbePoints, own: Slope | None) -> list[Guide]:
-    """Those that have a gradient, and one unlike any before it. An honest model has none."""
+@dataclass(frozen=True)
+class Diagnosis:
+    symptom: str  # what is wrong with the model's own gradients, if anything
+    guides: list[Guide]  # the model's own first, where it has a gradient
+    trusted: Guide | None  # one whose gradients the evidence supports
+    evidence: str
+    saturated: bool  # the model's scores cannot show an attack's progress
+    grader: Guide | None = None  # one whose scores can
+    rounding: float | None = None  # the offset of the model's rounding of its input to 8 bits
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+def own_guide(context: AttackContext) -> Guide:
+    draws = GRADIENT_DRAWS if context.behaviour.randomised else 1
+    return Guide("the model's own gradients", own_surface(context.adapter.scores), draws=draws)
+
+
+def choose_probes(context: AttackContext) -> ProbePoints:
+    """Spread from the open image that the attacks have moved least to the one that they have moved most."""
+    ordered = by_progress(context)
+    images = ordered[torch.linspace(0, len(ordered) - 1, PROBE_POINTS).round().long()]
+    origin, labels = context.origin[images], context.labels[images]
+    return ProbePoints(
+        threat=context.threat,
+        origin=origin,
+        points=context.threat.scaled(0.5).sample(origin, context.generator).clamp(0.002, 0.998),
+        labels=labels,
+        targets=without_class(context.clean[images].nan_to_num(), labels).argmax(1),
+        batch_size=context.batch_size,
+        precision=context.adapter.precision,
+        draws=1 if context.behaviour.follows_seed else 4 * GRADIENT_DRAWS,
+        generator=context.generator,
+    )
+
+
+def examine(context: AttackContext, probes: ProbePoints, guide: Guide) -> tuple[Slope | None, str]:
+    """A guide's slope, and its symptom. One that fails has no slope."""
+    with context.tolerating(guide.name):
+        if not context.has_failed(guide):
+            slope = probes.slope(guide.surface)
+            return slope, find_symptom(probes, guide.surface, slope)
+    return None, "The model cannot be differentiated: asking it for a gradient fails."
+
+
+def diagnose(context: AttackContext) -> Diagnosis:
+    probes, own = choose_probes(context), own_guide(context)
+    slope, symptom = examine(context, probes, own)
+    candidates = _distinct(context, probes, slope, _candidates(context, probes, own))
+    guides = [candidate.guide for candidate in candidates]
+    if slope and not slope.flat.all():
+        guides.insert(0, own)
+        if symptom and not context.behaviour.randomised:
+            guides.append(replace(own, name="gradients averaged over noise", draws=GRADIENT_DRAWS, jitter=0.2))
+    notes = {}
+    if slope and slope.damaged:
+        words = f"The gradient had NaN or infinite entries at {slope.damaged} of {PROBE_POINTS} probed points."
+        notes["damaged"] = f"{words} Those entries were taken as zero."
+
+    ties = tied_share(context.clean)
+    stalled = bool(slope and slope.flat.any()) or ties * len(context.clean) >= max(2, 0.01 * len(context.clean))
+    inner = next((candidate.guide for candidate in candidates if candidate.grades and candidate.is_inside), None)
+    if not symptom:
+        evidence = f"At {PROBE_POINTS} probed points, the model's gradients are steady, and match finite differences."
+        return Diagnosis("", guides, own, evidence, saturated=False, grader=inner if stalled else None, notes=notes)
+
+    rounding = find_rounding(probes, own.surface) if any(one.unexplained > EXACT for one in candidates) else None
+    trusted, evidence = _find_trusted(context, probes, candidates, rounding is not None)
+    saturated = ties > 0.5
+    grader = trusted.guide if trusted and trusted.grades and (saturated or trusted.is_inside) else None
+    if not grader and stalled:
+        grader = inner
+    return Diagnosis(symptom, guides, trusted.guide if trusted else None, evidence, saturated, grader, rounding, notes)
+
+
+def _candidates(context: AttackContext, probes: ProbePoints, own: Guide) -> list[Candidate]:
+    adapter, few = context.adapter, probes.points[: min(FEW_POINTS, probes.batch_size)]
+
+    def guide(name: str, surface: Surface) -> Guide:
+        return replace(own, name=name, surface=surface)
+
+    found = []
+    if is_quantised(adapter):
+        copy = Transfer(own_surface(FloatCopy(adapter)), adapter.scores)
+        found.append(Candidate(guide("a float copy of the int8 model", copy), grades=True))
+    for repair in find_repairs(adapter, probes.points[: probes.batch_size] if context.behaviour.randomised else few):
+        found.append(
+            Candidate(
+                guide(repair.name, repair.surface),
+                is_inside=True,
+                grades=repair.surface.inner is not None,
+                unexplained=repair.unexplained,
+                caveat=APPROXIMATED if repair.unexplained > NEARLY_EXACT else "",
+            )
+        )
+    offered = offered_surfaces(adapter, context.report_failure)
+    found += [
+        Candidate(guide(name, _honest(context, surface, few, probes.labels))) for name, surface in offered.items()
+    ]
+    if field := find_field(adapter, few):
+        found.append(
+            Candidate(guide("the network with its ODE skipped", SkippedSolver(adapter, field)), True, caveat=SKIPPED)
+        )
+    for number, surrogate in enumerate(context.surrogates, start=1):
+        transfer = Transfer(own_surface(surrogate.scores), adapter.scores)
+        found.append(Candidate(guide(f"surrogate {number}", transfer), grades=True))
+    return found
+
+
+def _honest(context: AttackContext, surface: Surface, points: Tensor, labels: Tensor) -> Surface:
+    """An offered surface also reports the model's scores, which saves a pass. That is believed only if they match."""
+    expected = context.adapter.scores(points[:2])
+    try:
+        error = (surface(points[:2], labels[: len(expected)]).deployed - expected).abs().max()
+    except Exception:  # it will fail again when it is probed, and be dropped with a finding
+        return surface
+    return surface if error <= 10 * tolerance(context.adapter, expected) else Transfer(surface, context.adapter.scores)
+
+
+def _distinct(
+    context: AttackContext, probes: ProbePoints, own: Slope | None, candidates: list[Candidate]
+) -> list[Candidate]:
+    """Those that work. One from inside the model must also have a gradient unlike any before it."""
     seen = [own] if own else []
-    kept = []
-    for guide in guides:
-        slope = probes.slope(guide.surface)
-        if (
-            slope
-            and slope.gradient.any()
-            and all((slope.agreement(other) < 0.99).float().mean() > 0.1 for other in seen)
-        ):
-            seen.append(slope)
-            kept.append(guide)
+    kept: list[Candidate] = []
+    for candidate in candidates:
+        with context.tolerating(candidate.guide.name):
+            slope = probes.slope(candidate.guide.surface, probes.points[:FEW_POINTS])
+            is_new = not slope.flat.all() and all((slope.agreement(other) < 0.99).any() for other in seen)
+            if (
+                is_new
+                or not candidate.is_inside
+                or (candidate.grades and not any(one.grades for one in kept) and _differs(slope))
+            ):
+                seen += [slope] if candidate.is_inside else []
+                kept.append(candidate)
     return kept
 
 
-def _rank_by(inner: Unmasked, guides: list[Guide], context: AttackContext) -> list[Guide]:
-    """Measure progress on the logits inside the model from here on: its own scores show none until they flip."""
-    context.scores = inner.scores
-    context.clean = context.adapter.batched(inner.scores, context.ledger.origin)
-    context.ledger.gap.fill_(torch.inf)
-    return [
-        replace(guide, surface=own_surface(guide.surface.scores))
-        for guide in guides
-        if isinstance(guide.surface, Unmasked) and guide.surface.inner is not None
-    ]
+def _differs(slope: Slope) -> bool:
+    """Whether the inner scores show something that the model's own hide."""
+    return tied_share(slope.deployed) > tied_share(slope.scores)
+
+
+def _find_trusted(
+    context: AttackContext, probes: ProbePoints, candidates: list[Candidate], rounds_pixels: bool
+) -> tuple[Candidate | None, str]:
+    """The first guide that passes the model's own probes and follows the deployed model, with the evidence."""
+    reasons = []
+    for candidate in candidates:
+        with context.tolerating(candidate.guide.name):
+            passed, words = _vet(context, probes, candidate, rounds_pixels)
+            if passed:
+                return candidate, words
+            reasons.append(words)
+    return None, " ".join(dict.fromkeys(reasons)) or "No other guide was found."
+
+
+def _vet(context: AttackContext, probes: ProbePoints, candidate: Candidate, rounds_pixels: bool) -> tuple[bool, str]:
+    guide = candidate.guide
+    if candidate.caveat:
+        return False, candidate.caveat
+    slope, symptom = examine(context, probes, guide)
+    if slope is None or symptom:
+        return False, f'The guide "{guide.name}" fails the same probes.'
+    if candidate.unexplained > EXACT and not rounds_pixels and not keeps_its_promise(probes, guide.surface):
+        return False, APPROXIMATED
+    if torch.equal(slope.scores, slope.deployed):
+        return True, f'The guide "{guide.name}" has the model\'s own scores, and gradients that pass the same probes.'
+    agreeing, tried = agreeing_points(context, probes, guide)
+    words = f'The guide "{guide.name}" has the model\'s decision boundary at {agreeing} of {tried} probed points.'
+    return agreeing >= LEAST_AGREEMENT * tried, words

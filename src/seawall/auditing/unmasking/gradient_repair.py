@@ -7,7 +7,7 @@ and comes back, it ties the returning tensor to the earlier one that it resemble
 
 from collections import OrderedDict, deque
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,12 +24,10 @@ LAYERS = {"conv1d", "conv2d", "linear", "matmul", "__matmul__", "mm", "addmm", "
 AFFINE = {
     *("add", "sub", "mul", "div", "__rsub__", "__truediv__", "neg", "clone", "contiguous", "to", "float", "double"),
     *("view", "reshape", "flatten", "squeeze", "size", "dim", "shape", "dtype", "device", "ndim", "__len__", "cpu"),
-    *("is_floating_point", "requires_grad", "grad_fn", "view_as", "register_hook", *CUTS),
+    *("is_floating_point", "requires_grad", "grad_fn", "view_as", "register_hook", "unflatten", "numel", *CUTS),
 }
 # A step that explains less of its output's variance than this is not an approximate identity.
 LEAST_RESEMBLANCE = 0.4
-# Rounding to 8 bits leaves about 1e-5 unexplained.
-EXACT = 1e-4
 REMEMBERED = 24
 
 
@@ -49,6 +47,14 @@ def _tie(value: Tensor, source: Tensor) -> tuple[Tensor, float]:
     return value.detach() + (slope * (source - source.detach())).to(value.dtype), float(unexplained)
 
 
+class PossibleLogits(NamedTuple):
+    """Class scores, in one or more rows for each image, that went into a step which is not affine."""
+
+    values: Tensor
+    step: str
+    unexplained: float  # by the steps before it
+
+
 class GradientRepair(TorchFunctionMode):
     def __init__(self, pixels: Tensor, classes: int, bypass: bool) -> None:
         """With `bypass`, all that comes before the first layer counts as the identity, whatever its gradient."""
@@ -56,13 +62,9 @@ class GradientRepair(TorchFunctionMode):
         self.pixels, self.classes, self.bypass = pixels, classes, bypass
         self.recent = deque([pixels], maxlen=REMEMBERED)
         self.twins: dict[int, tuple[Tensor, Tensor]] = {}
-        self.logits: list[Tensor] = []  # each (batch, classes) tensor that went into a step which is not affine
+        self.logits: list[PossibleLogits] = []
+        # The largest share of its output's variance that a step which was taken as the identity added.
         self.unexplained = 0.0
-
-    @property
-    def exact(self) -> bool:
-        """Whether the steps that were taken as the identity really change nothing that matters."""
-        return self.unexplained < EXACT
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name(func), kwargs or {}
@@ -81,8 +83,9 @@ class GradientRepair(TorchFunctionMode):
     def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         first = args[0]
         tracked = isinstance(first, Tensor) and first.requires_grad
-        if tracked and name not in AFFINE and first.shape == (len(self.pixels), self.classes):
-            self.logits.append(self.mend(first).clone())
+        if tracked and name not in AFFINE and self._may_be_logits(first):
+            values = self.mend(first).reshape(-1, self.classes).clone()
+            self.logits.append(PossibleLogits(values, name, self.unexplained))
         if name in EXITS:
             return func(first.detach(), *args[1:], **kwargs)
         if tracked and name in CUTS:
@@ -101,6 +104,12 @@ class GradientRepair(TorchFunctionMode):
             self.unexplained = max(self.unexplained, unexplained)
             return first.copy_(rounded) if name.endswith("_") and not name.startswith("_") else rounded
         return func(*args, **kwargs)
+
+    def _may_be_logits(self, value: Tensor) -> bool:
+        if self.classes == 1:
+            return value.ndim <= 2 and value.numel() == len(self.pixels)
+        whole_rows = value.numel() % (len(self.pixels) * self.classes) == 0
+        return value.ndim in (2, 3) and value.shape[-1] == self.classes and whole_rows
 
     def _from_pixels(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or isinstance(value, torch.nn.Parameter):

@@ -1,61 +1,97 @@
-"""Guides that look behind whatever hides a model's gradients."""
+"""Guides that repair a model's gradients, and that reach the logits behind an output which hides them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from seawall.auditing.guide import Guide
 from seawall.auditing.unmasking.gradient_repair import GradientRepair
 from seawall.models.adapter import ModelAdapter
 from seawall.models.surfaces import Scores
+from seawall.runtime.seeds import seeded
 
-APPROXIMATED = (
-    "A step of the model that changes its data, such as rounding or compression, has no usable gradient and was "
-    "taken as the identity. An attack built for that step may do better."
-)
+LEAST_AGREEMENT = 0.6
 
 
 @dataclass(frozen=True)
-class Unmasked:
+class InnerLogits:
+    """Which tensors inside the model to take as its logits. A model that votes has several copies of each image's."""
+
+    indices: tuple[int, ...]
+    order: Literal["copies first", "images first"] = "copies first"
+
+    def read(self, found: list[Tensor], images: int) -> Tensor:
+        classes = found[0].shape[-1]
+        if self.order == "copies first":
+            copies = [found[index].reshape(-1, images, classes) for index in self.indices]
+        else:
+            copies = [found[index].reshape(images, -1, classes).transpose(0, 1) for index in self.indices]
+        return torch.cat(copies).mean(0)
+
+
+@dataclass(frozen=True)
+class Repaired:
     adapter: ModelAdapter
     bypass: bool
-    inner: int | None  # which of the tensors inside the model to take as logits, if not its output
+    inner: InnerLogits | None = None
 
     def trace(self, pixels: Tensor) -> tuple[GradientRepair, Tensor]:
         with torch.enable_grad():
             tracked = pixels if pixels.requires_grad else pixels.detach().requires_grad_()
-            with GradientRepair(tracked, self.adapter.classes, self.bypass) as mode:
+            with GradientRepair(tracked, self.adapter.outputs, self.bypass) as mode:
                 raw = self.adapter.raw(tracked)
             return mode, self.adapter.rescale(mode.mend(raw))
 
     def __call__(self, pixels: Tensor, labels: Tensor) -> Scores:
         mode, deployed = self.trace(pixels)
-        found = self.inner is not None and self.inner < len(mode.logits)
-        return Scores(mode.logits[self.inner or 0].to(deployed.dtype) if found else deployed, deployed)
+        scores = Scores(deployed if self.inner is None else self.logits(mode, self.inner).to(deployed), deployed)
+        return scores if pixels.requires_grad else Scores(*(part.detach() for part in scores))
 
-    def scores(self, pixels: Tensor) -> Tensor:
-        """The inner logits, in each row where they give the deployed model's class."""
-        inner, deployed = self(pixels, pixels)
-        agree = (inner.argmax(1) == deployed.argmax(1)) & ~deployed.isnan().any(1)
-        scores = torch.where(agree[:, None], inner, deployed.detach() + (inner - inner.detach()))
-        return scores if pixels.requires_grad else scores.detach()
+    def logits(self, mode: GradientRepair, inner: InnerLogits) -> Tensor:
+        logits = inner.read([found.values for found in mode.logits], len(mode.pixels))
+        return logits if logits.shape[1] > 1 else torch.cat([torch.zeros_like(logits), logits], 1)
 
 
-def unmask(adapter: ModelAdapter, pixels: Tensor) -> list[Guide]:
+@dataclass(frozen=True)
+class Repair:
+    name: str
+    surface: Repaired
+    unexplained: float  # the most variance that a step which was taken as the identity added
+
+
+def find_repairs(adapter: ModelAdapter, pixels: Tensor) -> list[Repair]:
     """The ways of looking inside that work on this model, the most thorough first."""
-    guides = []
+    repairs = []
     for bypass, name in (True, "network behind the preprocessing"), (False, "restored gradients"):
+        surface = Repaired(adapter, bypass)
         try:
-            mode, deployed = Unmasked(adapter, bypass, None).trace(pixels)
+            with seeded(0):
+                mode, deployed = surface.trace(pixels)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # arbitrary code may object to being watched; then there is no such guide
             continue
-        doubt = "" if mode.exact else APPROXIMATED
-        agreement = [float((logits.argmax(1) == deployed.argmax(1)).float().mean()) for logits in mode.logits]
-        inner = next((index for index, share in enumerate(agreement) if share >= max(0.8, *agreement)), None)
-        if inner is not None:
-            guides.append(Guide(f"inner logits, {name}", Unmasked(adapter, bypass, inner), doubt=doubt))
-        guides.append(Guide(name, Unmasked(adapter, bypass, None), doubt=doubt))
-    return guides
+        if inner := _best_logits(surface, mode, deployed):
+            unexplained = max(mode.logits[index].unexplained for index in inner.indices)
+            repairs.append(Repair(f"inner logits, {name}", replace(surface, inner=inner), unexplained))
+        repairs.append(Repair(name, surface, mode.unexplained))
+    return repairs
+
+
+def _best_logits(surface: Repaired, mode: GradientRepair, deployed: Tensor) -> InnerLogits | None:
+    """The earliest of those that most often give the model's class."""
+    count, options = len(mode.logits), []
+    if count > 2 and len({found.step for found in mode.logits}) == 1:
+        options.append(InnerLogits(tuple(range(count))))  # a loop over voters
+    for index, found in enumerate(mode.logits):
+        options.append(InnerLogits((index,)))
+        if found.values[..., 0].numel() > len(deployed):
+            options.append(InnerLogits((index,), "images first"))
+    best = deployed.amax(1, keepdim=True) == deployed
+    shares = [
+        float(best.gather(1, surface.logits(mode, one).argmax(1, keepdim=True)).float().mean()) for one in options
+    ]
+    return next(
+        (one for one, share in zip(options, shares, strict=True) if share >= max(LEAST_AGREEMENT, *shares)), None
+    )

@@ -1,0 +1,111 @@
+"""A whole audit: the model's own, its backbone's where it has one, and what a defence says of itself."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from seawall.auditing import sanity
+from seawall.auditing.checkpoints import Checkpoints
+from seawall.auditing.config import AuditConfig, Models
+from seawall.auditing.protocols.default import Seawall
+from seawall.auditing.provenance import Provenance
+from seawall.auditing.result import AuditResult
+from seawall.auditing.runner import BLOCK_PIXELS, class_names, run_audit
+from seawall.auditing.statistics import paired_difference
+from seawall.data.images import ImageSet
+from seawall.models.about import about
+from seawall.models.adapter import ModelAdapter
+from seawall.models.behaviour import probe_behaviour
+from seawall.models.modes import DROPOUT_SWITCHED_OFF
+from seawall.models.surfaces import DescribesItself, SitsOnBackbone
+from seawall.runtime.outputs import OutputFolder
+from seawall.runtime.progress import progress_bar
+
+DESCRIBED_IMAGES = 500
+BACKBONE_FIELDS = "clean_accuracy", "robust_accuracy", "interval", "cut_short", "reliable", "passes", "seconds"
+
+
+def assemble_result(
+    models: Models,
+    images: ImageSet,
+    config: AuditConfig,
+    provenance: Provenance,
+    *,
+    deadline: float,
+    folder: OutputFolder | None = None,
+    progress: bool = False,
+) -> AuditResult:
+    """With a folder, the work is saved there as it goes, and is resumed from there."""
+    adapter, first_looks = models.adapter, models.adapter.counter.count
+
+    def run(models: Models, name: str, title: str) -> AuditResult:
+        with progress_bar(title, progress) as update:
+            checkpoints = Checkpoints(folder, name) if folder else None
+            evidence, log = run_audit(models, images, config, deadline=deadline, update=update, checkpoints=checkpoints)
+        return AuditResult(
+            protocol=config.protocol.name,
+            effort=config.effort,
+            seed=config.seed,
+            checks=log.checks,
+            notes=[
+                *log.findings.values(),
+                *sanity.notes_on(evidence, adapter.classes),
+                *_notes_on_model(adapter, images),
+            ],
+            stages=[stage for stage in log.stages.values() if stage.passes or stage.withstood is not None],
+            passes=log.passes,
+            seconds=log.seconds,
+            seconds_per_image=log.clean_seconds / len(images),
+            class_names=class_names(images, adapter.classes),
+            details={},
+            provenance=provenance,
+            evidence=evidence,
+            read_images=lambda: images.pixels,
+        )
+
+    result, started = run(models, "model", "Auditing"), time.monotonic()
+    details, passes = config.ranks.decide(lambda: _describe(adapter, images, result))
+    seconds = time.monotonic() - started
+    if metrics := about(adapter.model).metrics:
+        details["training"] = metrics
+    if isinstance(adapter.model, SitsOnBackbone) and isinstance(config.protocol, Seawall):
+        backbone = adapter.for_model(adapter.model.undefended(), "backbone")
+        behaviour = probe_behaviour(backbone, images.batch(slice(3))[0].to(adapter.device))
+        alone = run(Models(backbone, behaviour), "backbone", "Auditing the backbone alone")
+        details["backbone"] = _beside_backbone(result, alone)
+        passes, seconds = passes + alone.passes, seconds + alone.seconds
+    return replace(
+        result, details=details, passes=first_looks + result.passes + passes, seconds=result.seconds + seconds
+    )
+
+
+def _notes_on_model(adapter: ModelAdapter, images: ImageSet) -> list[str]:
+    known = about(adapter.model)
+    notes = [f"From the model's training: {warning}" if known.plan else warning for warning in known.warnings]
+    if adapter.guard.overrode_dropout:
+        notes.append(DROPOUT_SWITCHED_OFF)
+    if known.seen is not None and (count := int(known.seen.among(images).sum())) > len(images) / 20:
+        notes.append(f"{count} of the {len(images)} images were used in training, so new images may fare worse.")
+    return notes
+
+
+def _describe(adapter: ModelAdapter, images: ImageSet, result: AuditResult) -> tuple[dict[str, Any], int]:
+    """What a defence says of itself, and about how many passes that took."""
+    if not isinstance(adapter.model, DescribesItself):
+        return {}, 0
+    count = min(len(images), DESCRIBED_IMAGES, max(2, BLOCK_PIXELS // adapter.pixels))
+    rows = torch.linspace(0, len(images) - 1, count).long()
+    clean, labels = images.batch(rows)
+    clean, attacked = (
+        adapter.call.prepare(pixels.to(adapter.device), adapter.memory_format)
+        for pixels in (clean, result.attacked_images(rows))
+    )
+    return dict(adapter.model.describe_defence(clean, attacked, labels.to(adapter.device))), 2 * count
+
+
+def _beside_backbone(result: AuditResult, alone: AuditResult) -> dict[str, Any]:
+    gain, interval, real = paired_difference(result.robust, alone.robust)
+    section = {name: getattr(alone, name) for name in BACKBONE_FIELDS} | {"interval": list(alone.interval)}
+    return section | {"gain": gain, "gain_interval": list(interval), "real": real}

@@ -1,0 +1,187 @@
+"""The audit of one block of images, at every radius."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from seawall.auditing import checks, controls, randomised
+from seawall.auditing.checks import Check, verdict
+from seawall.auditing.config import AuditConfig, Models
+from seawall.auditing.context import AttackContext, SearchState
+from seawall.auditing.evidence import Evidence, Examples
+from seawall.auditing.journal import Journal, StepStore
+from seawall.auditing.ledger import Ledger
+from seawall.auditing.log import AuditLog
+from seawall.auditing.progress import BlockProgress
+from seawall.auditing.protocols.outside import run_users_attack
+from seawall.auditing.randomised import RandomisedContext
+from seawall.models.behaviour import tolerance
+from seawall.runtime.progress import Update
+from seawall.runtime.seeds import seeded, stream
+from seawall.threats.threat import Threat
+
+REPEATED_IMAGES = 2
+CUT_SHORT = "The audit was cut short by its time budget. Its breaks are valid, but a full audit may find more."
+
+
+@dataclass(frozen=True)
+class Block:
+    number: int
+    origin: Tensor
+    labels: Tensor
+    deadline: float
+    update: Update  # takes the share of this block that is done
+    store: StepStore | None
+
+
+def audit_block(models: Models, config: AuditConfig, block: Block) -> tuple[Evidence, AuditLog]:
+    adapter, log, started = models.adapter, AuditLog(), time.monotonic()
+    first_pass, journal = (
+        adapter.counter.count,
+        Journal((config.seed, block.number), adapter.counter, adapter.device, block.store),
+    )
+    with seeded(config.seed, block.number):
+        before = adapter.deployed(block.origin[:REPEATED_IMAGES])
+        judge = partial(_judge, models, journal)
+        scored = time.monotonic()
+        clean = judge(block.origin)
+        log.clean_seconds = time.monotonic() - scored + journal.replayed_seconds
+        logits = adapter.format.logits(clean)
+        ledger = Ledger(block.origin, block.labels, clean, judge, adapter.format.logits, adapter.rounding_depth(logits))
+        worst: list[Tensor] = []
+        wanted = torch.ones_like(block.labels, dtype=torch.bool)
+        for index, threat in enumerate(reversed(config.threats)):
+            context = _context(
+                models,
+                config,
+                block,
+                index,
+                ledger=ledger,
+                threat=threat,
+                wanted=wanted,
+                clean=logits,
+                log=log,
+                journal=journal,
+            )
+            log.add_checks(*_attack(context, config))
+            if isinstance(context, RandomisedContext):
+                worst.insert(0, context.nearest.point)
+            else:
+                # An image that stands at one radius stands at every smaller one.
+                wanted = ~ledger.standing(threat)
+        if models.behaviour.randomised:
+            evidence = _drawn_evidence(models, config, block, journal, worst)
+        else:
+            evidence = _ledger_evidence(config, ledger)
+            log.add_checks(*_unchanged(models, before, adapter.deployed(block.origin[:REPEATED_IMAGES])))
+    log.passes, log.seconds = adapter.counter.count - first_pass, time.monotonic() - started + journal.replayed_seconds
+    return evidence, log
+
+
+def _judge(models: Models, journal: Journal, pixels: Tensor) -> Tensor:
+    runs = pixels.split(models.adapter.rows_per_run)
+    return torch.cat([journal.call("judge", models.adapter.deployed, run) for run in runs])
+
+
+def _context(
+    models: Models,
+    config: AuditConfig,
+    block: Block,
+    index: int,
+    *,
+    ledger: Ledger,
+    threat: Threat,
+    wanted: Tensor,
+    clean: Tensor,
+    log: AuditLog,
+    journal: Journal,
+) -> AttackContext:
+    """`index` counts the radii from the largest. Each gets an equal share of the time that is left."""
+    radii, now = len(config.threats), time.monotonic()
+
+    def update(done: float, status: str) -> None:
+        block.update((index + done) / radii, status)
+
+    return (RandomisedContext if models.behaviour.randomised else AttackContext)(
+        adapter=models.adapter,
+        surrogates=models.surrogates,
+        behaviour=models.behaviour,
+        ledger=ledger,
+        threat=threat,
+        wanted=wanted & (threat.eps > 0),
+        largest_radius=index == 0,
+        scores=models.adapter.scores,
+        clean=clean,
+        depth=ledger.depth,
+        state=SearchState.start(block.origin),
+        log=log,
+        journal=journal,
+        progress=BlockProgress(update, models.adapter.counter, len(block.labels)),
+        seed=config.seed,
+        generator=stream(config.seed, block.number, index, 2),
+        deadline=now + (block.deadline - now) / max(1, sum(later.eps > 0 for later in config.threats[: radii - index])),
+    )
+
+
+def _attack(context: AttackContext, config: AuditConfig) -> list[Check]:
+    """Run the protocol and the user's attacks. Returns the checks on them."""
+    found: list[Check] = []
+    if context.is_open.any() or (context.largest_radius and context.threat.eps > 0):
+        found = config.protocol(context, config.effort) or []
+    for name, attack in config.attacks.items():
+        run_users_attack(context, name, attack)
+    with context.stage("final verdicts"):
+        context.submit_close_calls()
+    on_time = verdict(checks.FINISHED, True, "No time limit stopped an attack.")
+    if not context.is_open.any():
+        settled = [Check(name, "not applicable", "No image was left in doubt.") for name in checks.OF_SEARCH]
+        return [on_time, *settled, *(check for check in found if check.name == checks.FULL_PROTOCOL)]
+    found += [controls.attacked(context), controls.confirmed(context)]
+    skipped = [checks.not_run(name) for name in checks.OF_SEARCH if all(check.name != name for check in found)]
+    return [verdict(checks.FINISHED, False, CUT_SHORT) if context.out_of_time() else on_time, *found, *skipped]
+
+
+def _unchanged(models: Models, before: Tensor, after: Tensor) -> list[Check]:
+    """State that builds up slowly, or a rare random draw, gets past the first probes."""
+    if float((before - after).nan_to_num(0, 0, 0).abs().max()) <= tolerance(
+        models.adapter, models.adapter.probe_scores
+    ):
+        return []
+    words = "The model's scores for an image changed during the audit. It may keep state between calls."
+    return [verdict(checks.REPEATABLE, False, words)]
+
+
+def _ledger_evidence(config: AuditConfig, ledger: Ledger) -> Evidence:
+    return Evidence(
+        threats=config.threats,
+        labels=ledger.labels.cpu(),
+        clean_predictions=ledger.clean_predictions.cpu(),
+        lower=ledger.lower.cpu(),
+        examples=Examples.joined(ledger.examples()),
+        draws=torch.zeros(len(ledger.labels), 1 + len(config.threats), 0, dtype=torch.bool),
+    )
+
+
+def _drawn_evidence(
+    models: Models, config: AuditConfig, block: Block, journal: Journal, worst: list[Tensor]
+) -> Evidence:
+    """The clean images and the worst points at each radius all meet the same fresh draws."""
+    draw = partial(
+        randomised.draw_afresh, models.adapter, models.behaviour, journal, keys=(config.seed, block.number, 3)
+    )
+    labels, drawn, examples = block.labels.cpu(), [draw(block.origin).cpu()], []
+    for threat, points in zip(config.threats, worst, strict=True):
+        perturbations, shown = randomised.worst_points(block.origin, threat, points)
+        drawn.append(draw(shown).cpu() if threat.eps else drawn[0])
+        examples.append(randomised.as_examples(perturbations, drawn[-1], labels))
+    return Evidence(
+        threats=config.threats,
+        labels=labels,
+        clean_predictions=randomised.commonest(drawn[0], labels),
+        lower=torch.zeros(len(labels), dtype=torch.float64),
+        examples=Examples.joined(examples),
+        draws=torch.stack(drawn, dim=1) == labels[:, None, None],
+    )

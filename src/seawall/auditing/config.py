@@ -1,0 +1,27 @@
+"""What an audit runs, and on which models."""
+
+from dataclasses import dataclass, field
+
+from seawall.auditing.protocols.catalogue import Protocol
+from seawall.auditing.protocols.outside import OutsideAttack
+from seawall.models.adapter import ModelAdapter
+from seawall.models.behaviour import Behaviour
+from seawall.runtime.ranks import ALONE, Ranks
+from seawall.threats.threat import Threat
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditConfig:
+    threats: list[Threat]  # from the smallest radius up
+    protocol: Protocol
+    effort: str
+    seed: int
+    attacks: dict[str, OutsideAttack] = field(default_factory=dict)  # the user's own, by the name of their stage
+    ranks: Ranks = ALONE
+
+
+@dataclass(frozen=True)
+class Models:
+    adapter: ModelAdapter
+    behaviour: Behaviour
+    surrogates: list[ModelAdapter] = field(default_factory=list)

@@ -1,0 +1,74 @@
+"""Control experiments on the search: each would come out one way if the attacks were working."""
+
+import torch
+from torch import Tensor
+
+from seawall.attacks import losses
+from seawall.attacks.engine import Attack, Rows
+from seawall.attacks.random_search import Square
+from seawall.attacks.steps import Cosine
+from seawall.auditing import checks
+from seawall.auditing.checks import Check, verdict
+from seawall.auditing.context import AttackContext
+from seawall.auditing.guide import Guide
+from seawall.models.scores import lead
+from seawall.models.surfaces import own_surface
+
+IMAGES, QUERIES = 4, 20
+
+
+def by_progress(context: AttackContext) -> Tensor:
+    """The open images, from the one whose lead the attacks have cut least."""
+    images = context.open_images()
+    left = context.nearest.gap[images] / lead(context.clean[images], context.labels[images]).abs()
+    return images[left.nan_to_num(1).argsort(descending=True, stable=True)]
+
+
+def large_budget(context: AttackContext, guides: list[Guide]) -> Check:
+    """Any image can be turned into another, so an attack with no bound that fails is not working."""
+    images = by_progress(context)[:IMAGES]
+    count, whole = len(images), context.threat.whole_box(context.adapter.pixels)
+    for restart in False, True, True:
+        for guide in guides:
+            attack = Attack(losses.margin, Cosine(0.3, random_start=restart), steps=20, blur=1.5)
+            if outcome := context.attempt(attack, guide, Rows(context.origin[images], context.labels[images]), whole):
+                images = images[outcome.gap > 0]
+            if not len(images):
+                return verdict(checks.LARGE_BUDGET, True, f"With no bound, the attack broke all {count} probed images.")
+    words = f"{len(images)} of {count} probed images survived an attack that could change them at will."
+    return verdict(checks.LARGE_BUDGET, False, f"{words} The attacks are failing, not the model succeeding.")
+
+
+def blind_guide(context: AttackContext, like: Guide) -> Guide:
+    return Guide("the model's scores", own_surface(context.scores), draws=like.draws)
+
+
+def gradient_free(context: AttackContext, own: Guide, points: Tensor) -> Check:
+    """A short blind search from where the gradients stopped should find little that they missed."""
+    ordered = by_progress(context)
+    images = ordered[torch.linspace(0, len(ordered) - 1, min(IMAGES, len(ordered))).long()]
+    rows = Rows(context.origin[images], context.labels[images], start=points[images])
+    blind = context.attempt(Attack(losses.margin, Square(area=0.3), QUERIES), blind_guide(context, own), rows)
+    if blind is None:
+        return checks.not_run(checks.GRADIENT_FREE)
+    clean, before, after = (context.leads(images, at) for at in (rows.origin, points[images], blind.point))
+    allowed = 0.25 * (clean - before).clamp(min=0) + 0.02 * clean.abs() + 2 * context.depth
+    ahead = int((before - after > allowed).sum())
+    words = f"A short black-box search got further than the gradients on {ahead} of {len(images)} probed images."
+    return verdict(checks.GRADIENT_FREE, ahead <= len(images) / 2, words)
+
+
+def attacked(context: AttackContext) -> Check:
+    left, missed = int(context.is_open.sum()), int((context.is_open & ~context.state.attacked).sum())
+    if missed:
+        return verdict(
+            checks.ATTACKED, False, f"No attack ran on {missed} of the {left} images that were left standing."
+        )
+    return verdict(checks.ATTACKED, True, "Every image that stands was attacked.")
+
+
+def confirmed(context: AttackContext) -> Check:
+    """One stray disagreement may be rounding. More mean that the search was not looking at the deployed model."""
+    count = int((context.is_open & context.state.unconfirmed).sum())
+    words = f"{count} of the standing images had an error in the search that the deployed model did not repeat."
+    return verdict(checks.CONFIRMED, count <= max(1, len(context.labels) // 200), words)

@@ -1,0 +1,62 @@
+"""The searches that need no gradient, for a model on which no guide can be trusted."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from seawall.attacks import losses
+from seawall.attacks.engine import Attack, Rows
+from seawall.attacks.label_only import QUERIES_PER_STEP, BoundaryWalk
+from seawall.attacks.random_search import Square
+from seawall.attacks.steps import Cosine
+from seawall.auditing.context import AttackContext
+from seawall.auditing.controls import blind_guide
+from seawall.auditing.guide import Guide
+from seawall.models.scores import predictions
+from seawall.runtime.rows import unit, where_rows
+
+
+def search_scores(context: AttackContext, own: Guide, queries: int) -> None:
+    """Square: half of the queries from scratch, and half from each image's nearest miss."""
+    guide, steps = blind_guide(context, own), queries // (2 * own.draws)
+    with context.stage("black-box search"):
+        context.run(Attack(losses.margin, Square(), steps), guide, context.open_images())
+        images = context.open_images()
+        context.run(Attack(losses.margin, Square(area=0.1), steps), guide, images, start=context.nearest.point[images])
+
+
+def search_labels(context: AttackContext, guide: Guide, queries: int) -> None:
+    """Walk along the boundary, from the first error that the guide or another image gives."""
+    with context.stage("label-only search"):
+        for images in context.in_runs(context.open_images()):
+            walk, images = _first_errors(context, guide, images)
+            for number in range(queries // QUERIES_PER_STEP):
+                if not len(images) or context.tick():
+                    break
+                walk = walk.step(number, partial(_is_error, context, images), context.generator)
+                proposal = walk.proposal()
+                hopeful = _is_error(context, images, proposal)
+                context.submit(images[hopeful], proposal[hopeful])
+                walk, images = walk.select(context.is_open[images]), images[context.is_open[images]]
+
+
+def _is_error(context: AttackContext, images: Tensor, points: Tensor) -> Tensor:
+    return predictions(context.evaluate(context.adapter.scores, points)) != context.labels[images]
+
+
+def _first_errors(context: AttackContext, guide: Guide, images: Tensor) -> tuple[BoundaryWalk, Tensor]:
+    origin, labels, threat = context.origin[images], context.labels[images], context.threat
+    distances = torch.cdist(origin.flatten(1), context.origin.flatten(1))
+    distances[labels[:, None] == context.ledger.clean_predictions] = torch.inf
+    starts = [context.origin[distances.argmin(1)], 1 - origin]
+    for factor in 1.5, 4:
+        attack = Attack(losses.margin, Cosine(0.5), steps=10)
+        if outcome := context.attempt(attack, guide, Rows(origin, labels), threat.scaled(factor)):
+            starts.append(outcome.point)
+    walk = BoundaryWalk(threat, origin, torch.full_like(origin, torch.inf), torch.zeros_like(origin))
+    for start in starts:
+        walk = walk.nearer(start, partial(_is_error, context, images))
+    found = walk.distance().isfinite()
+    error = where_rows(found, walk.error, origin)
+    return BoundaryWalk(threat, origin, error, unit(error - origin)).select(found), images[found]

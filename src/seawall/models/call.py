@@ -1,0 +1,117 @@
+"""How to call a user's model: its device, its precision, and the order of its input's axes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seawall.models.guard import ModelGuard
+from seawall.models.outputs import Key, pick_scores
+from seawall.models.state import stateful_error
+from seawall.nets.normalise import Normalise
+from seawall.runtime.errors import InputError
+from seawall.runtime.seeds import seeded
+
+Model = Callable[..., Any]
+
+# From (batch, channels, height, width) to the layout in which a user's arrays came.
+LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "NCHW": lambda pixels: pixels,
+    "NHWC": lambda pixels: pixels.permute(0, 2, 3, 1).contiguous(),
+    "NHW": lambda pixels: pixels[:, 0],
+}
+MODEL_ERRORS = RuntimeError, AssertionError, ValueError, IndexError
+
+
+@dataclass
+class PassCounter:
+    """A pass takes one image forward or backward."""
+
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """Maps pixels to the model's own scores, as one (batch, outputs) tensor of at least float32."""
+
+    model: Model
+    counter: PassCounter
+    normalise: Normalise | None
+    output: Key
+    device: torch.device
+    dtype: torch.dtype
+    layout: str = "NCHW"
+
+    def prepare(self, pixels: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        """What the model is given. Always a copy: some models change their input."""
+        if self.normalise:
+            pixels = self.normalise(pixels)
+        return LAYOUTS[self.layout](pixels.to(self.dtype, copy=True, memory_format=memory_format))
+
+    def widen(self, scores: Tensor) -> Tensor:
+        return scores.to(self.device, torch.promote_types(scores.dtype, torch.float32))
+
+    def count(self, pixels: Tensor) -> None:
+        self.counter.count += len(pixels) * (1 + pixels.requires_grad)
+
+    def __call__(self, pixels: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        self.count(pixels)
+        return self.widen(pick_scores(self.model(self.prepare(pixels, memory_format)), len(pixels), self.output))
+
+
+def find_call(guess: ModelCall, layouts: Sequence[str], pixels: Tensor, guard: ModelGuard) -> tuple[ModelCall, bool]:
+    """The first of these layouts that works, and whether the model takes several images at once."""
+    errors = []
+    for count in dict.fromkeys((len(pixels), 1)):
+        for layout in layouts:
+            try:
+                return _first_call(replace(guess, layout=layout), pixels[:count], guard), count > 1
+            except InputError:
+                raise
+            except MODEL_ERRORS as error:
+                errors.append(error)
+    if "does not require grad" in str(errors[0]):  # it began a backward pass, and found its weights frozen
+        guard.reset()
+        raise stateful_error([]) from errors[0]
+    raise InputError(
+        f"The model failed on images of {' x '.join(map(str, pixels.shape[1:]))}: {errors[0]}"
+    ) from errors[0]
+
+
+def _first_call(call: ModelCall, pixels: Tensor, guard: ModelGuard) -> ModelCall:
+    call = _beside_weights(call, guard)
+    try:
+        with guard.watching():
+            call(pixels.to(call.device))
+    except MODEL_ERRORS:
+        # A function's modules come to light only as it runs, so the failure may just be the wrong dtype or device.
+        if (revised := _beside_weights(call, guard)) == call:
+            raise
+        return _first_call(revised, pixels, guard)
+    return _beside_weights(call, guard)
+
+
+def _beside_weights(call: ModelCall, guard: ModelGuard) -> ModelCall:
+    weight = guard.first_weight()
+    return call if weight is None else replace(call, device=weight.device, dtype=weight.dtype)
+
+
+def require_one_layout(call: ModelCall, pixels: Tensor) -> None:
+    """Channels-last arrays are ambiguous for a model that also runs on them with their channels first."""
+    try:
+        with seeded(0):
+            channels_last = replace(call, layout="NHWC")(pixels)
+    except MODEL_ERRORS:
+        return
+    with seeded(0):
+        channels_first = call(pixels)
+    if channels_last.shape != channels_first.shape or not torch.allclose(
+        channels_last, channels_first, atol=1e-4 * float(channels_first.nan_to_num(0, 0, 0).abs().max()), equal_nan=True
+    ):
+        raise InputError(
+            "The images are channels-last, as (count, height, width, channels). The model runs both on that layout "
+            "and on channels first, with different scores. Pass the images as (count, channels, height, width) and, "
+            "if the model wants channels last, let it begin with permute(0, 2, 3, 1)."
+        )
