@@ -38,6 +38,24 @@ def test_the_pieces_train_in_a_users_own_loop():
     assert [result.robust_accuracy > 0.9 for result in names["results"]] == [True, True]
 
 
+def test_the_examples_of_extending_run(cli, tmp_path, monkeypatch):
+    """In the page's order. A Python block that starts with a file's name is added to that file."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    names = {"__name__": "__main__"}
+    for language, code in re.findall(r"```(python|sh)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL):
+        if language == "sh":
+            for line in code.splitlines():
+                status, _, error = cli(*shlex.split(line)[1:])
+                assert status == 0, error
+        elif file := re.match(r"# (\w+\.py)\n", code):
+            with Path(file[1]).open("a") as module:
+                module.write(code)
+        else:
+            exec(code, names)
+    assert seawall.load("runs/paired").about.plan.settings["pairing"] == 0.2
+
+
 @pytest.mark.parametrize("page", ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))])
 def test_links_lead_to_files(page):
     links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", (ROOT / page).read_text())
