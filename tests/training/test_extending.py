@@ -3,7 +3,7 @@
 import importlib
 import json
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -189,6 +189,23 @@ def test_a_run_with_a_users_architecture_serves_as_a_backbone(acme, bars):
     with pytest.raises(seawall.InputError, match="--backbone"):
         seawall.load("run")
     assert torch.equal(seawall.load("run", backbone=first)(bars[0]), model(bars[0]))
+
+
+@dataclass(frozen=True)
+class Distilling(pieces.Objective):
+    teacher: nn.Module
+
+    def losses(self, learner, batch):
+        yield (learner(batch.pixels) - self.teacher(batch.pixels).detach()).square().mean()
+
+
+def test_another_teacher_is_another_run(acme, bars):
+    teacher = nn.Sequential(nn.Flatten(), nn.Linear(81, 3))
+    options = {"recipe": with_objective(Distilling(teacher)), "data": bars, "epochs": 0.1, "eps": None}
+    assert_same_weights(train(**options), train(**options))
+    nn.init.zeros_(teacher[1].weight)
+    with pytest.raises(seawall.InputError, match="the code of the recipe"):
+        train(**options)
 
 
 class Returning(pieces.Objective):

@@ -24,13 +24,14 @@ from seawall.runtime.storage import digest
 # Known by name alone: an upgrade of one of these does not make stored work another's.
 LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy", "seawall", "timm", "torch", "torchdiffeq", "torchvision"}
 INSTALLED = {"site-packages", "dist-packages"}
-# What a module holds beside its settings: its weights, its mode, and what seawall knows of it.
-MODULE_STATE = {"_parameters", "_buffers", "_non_persistent_buffers_set", "training", "about"}
+# What a module holds beside its settings: its weights; its mode, and what seawall knows of it.
+WEIGHTS, MODULE_STATE = {"_parameters", "_buffers"}, {"_non_persistent_buffers_set", "training", "about"}
 
 
-def code_digest(*objects: Any) -> str:
-    """The SHA-256 of what these objects would compute. A module's parameters and buffers are left out."""
-    return hashlib.sha256("\0".join(_Description({}).of_all(objects)).encode(errors="replace")).hexdigest()
+def code_digest(*objects: Any, with_weights: bool = False) -> str:
+    """The SHA-256 of what these objects would compute. Modules' parameters and buffers count only on request."""
+    description = _Description({}, left_out=MODULE_STATE if with_weights else MODULE_STATE | WEIGHTS)
+    return hashlib.sha256("\0".join(description.of_all(objects)).encode(errors="replace")).hexdigest()
 
 
 def _is_seawalls(value: Any) -> bool:
@@ -74,7 +75,8 @@ def _imports(code: CodeType, package: str | None) -> Iterator[ModuleType]:
 class _Description:
     """Yields text that differs wherever two objects would behave differently."""
 
-    def __init__(self, visited: Mapping[int, tuple[int, Any]]) -> None:
+    def __init__(self, visited: Mapping[int, tuple[int, Any]], left_out: set[str]) -> None:
+        self.left_out = left_out  # of a module's attributes
         # The objects are held, so that no other takes the same id.
         self.visited = dict(visited)
 
@@ -95,7 +97,7 @@ class _Description:
         elif isinstance(value, tuple):
             yield from self.of_all(value)
         elif isinstance(value, set | frozenset):
-            yield from sorted("".join(_Description(self.visited).of(member)) for member in value)
+            yield from sorted("".join(_Description(self.visited, self.left_out).of(member)) for member in value)
         elif id(value) in self.visited:
             yield f"again {self.visited[id(value)][0]}"
         else:
@@ -172,7 +174,7 @@ class _Description:
         state = getattr(value, "__dict__", {})
         if isinstance(value, nn.Module):
             for name, held in state.items():
-                if name not in MODULE_STATE and not (isinstance(held, Mapping) and not held):
+                if name not in self.left_out and not (isinstance(held, Mapping) and not held):
                     # A hook's key counts all the hooks that the process has made.
                     yield from self.of((name, list(held.values()) if name.endswith("_hooks") else held))
         elif "__wrapped__" in state:

@@ -9,7 +9,6 @@ from torch import nn
 
 from seawall.data.images import ImageSet
 from seawall.models.foreign import is_library
-from seawall.runtime.code_digest import code_digest
 from seawall.runtime.errors import InputError, unknown
 from seawall.runtime.ranks import ALONE, Ranks
 from seawall.runtime.seeds import seeded
@@ -18,7 +17,7 @@ from seawall.threats.catalogue import parse_eps
 from seawall.training.backbones import Backbone
 from seawall.training.networks import Inputs, NetworkFunction, Networks, takes_width
 from seawall.training.phase import Phase, batches_of
-from seawall.training.plan import Plan
+from seawall.training.plan import Plan, digest_of_part
 from seawall.training.recipe import Recipe, RecipeFunction, Task, phases_of
 from seawall.training.registry import Registry, recipe_name
 from seawall.training.settings import require_at_most, settings_of, threat_of, with_settings
@@ -181,7 +180,7 @@ def _code_digests(
         parts["network"] = recipe.network
     if backbone and backbone.code is not None:
         parts["backbone"] = backbone.code
-    return {name: code_digest(part) for name, part in parts.items()}
+    return {name: digest_of_part(name, part) for name, part in parts.items()}
 
 
 def _needs(digests: Mapping[str, str], network_was_set: bool) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from seawall.runtime.code_digest import code_digest
 from seawall.training.networks import Inputs
 from seawall.training.recipe import Task
 
@@ -57,6 +58,11 @@ class Plan:
         if stored.task is None:
             parts -= {"backbone"}  # 0.1.0 knew a backbone by its weights alone
         return [f"the code of the {p}" for p in sorted(parts) if self.code_digests.get(p) != stored.code_digests.get(p)]
+
+
+def digest_of_part(name: str, part: Any) -> str:
+    """A teacher that an objective holds counts with its weights. A backbone's weights are in its own record."""
+    return code_digest(part, with_weights=name != "backbone")
 
 
 def _weights_of(backbone: BackboneRecord | None) -> BackboneRecord | None:

@@ -6,12 +6,11 @@ from torch import nn
 
 from seawall.models.foreign import is_library, library_model
 from seawall.nets.normalise import Normalise
-from seawall.runtime.code_digest import code_digest
 from seawall.runtime.errors import InputError, look_up
 from seawall.runtime.progress import tell
 from seawall.runtime.seeds import seeded
 from seawall.training.networks import NetworkFunction, Networks
-from seawall.training.plan import BackboneRecord, Plan
+from seawall.training.plan import BackboneRecord, Plan, digest_of_part
 from seawall.training.recipe import Recipe
 from seawall.training.registry import Registry
 from seawall.training.settings import convert, settings_of, with_settings
@@ -41,7 +40,7 @@ def rebuild(plan: Plan, registry: Registry, code: UserCode = NO_CODE) -> nn.Modu
     if "network" in plan.code_digests:
         network = code.network or (code.recipe.network if code.recipe else network)
     for name, part in {"architecture": architecture, "network": network, "backbone": code.backbone}.items():
-        if name in plan.code_digests and code_digest(part) != plan.code_digests[name]:
+        if name in plan.code_digests and digest_of_part(name, part) != plan.code_digests[name]:
             tell(f"Warning: the code of the {name}, or the version of Python, has changed since the run was trained.")
     with seeded(0):
         networks = Networks(

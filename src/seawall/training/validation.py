@@ -78,7 +78,8 @@ class Validator:
         commonest = predicted.bincount().argmax()
         answers = predicted[self.validation.labels != commonest]
         rows = (self.training.labels != commonest).nonzero().flatten()
-        if len(answers) < FEWEST_OTHERS and len(rows):
+        in_doubt = int((answers != commonest).sum()) < (1 - COLLAPSED_SHARE) * FEWEST_OTHERS
+        if in_doubt and len(answers) < FEWEST_OTHERS and len(rows):
             rows = rows[torch.randperm(len(rows), generator=stream(0))[: FEWEST_OTHERS - len(answers)]]
             answers = torch.cat([answers, _predict(model, self.training.subset(rows), size)])
         return len(answers) > 0 and _share(answers == commonest) > COLLAPSED_SHARE

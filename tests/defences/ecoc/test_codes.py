@@ -98,7 +98,8 @@ def test_a_matrix_is_read_from_numpy(tmp_path):
         ("1,0\n-1,1", "holds -1 and"),
         ("a,b\n1,-1", "line 1"),
         ("1,-1\n1", "line 2 has 1 entries"),
-        ("", "matrix"),
+        ("1,,1\n1,-1,-1", "Look in both for an empty cell"),
+        ("", "is empty"),
     ],
 )
 def test_a_faulty_matrix_is_refused_with_its_fault(text, message, tmp_path):

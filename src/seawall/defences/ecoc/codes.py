@@ -90,9 +90,14 @@ def read_code(path: Path) -> Tensor:
         except ValueError:
             raise InputError(f"{path}, line {number}: expected numbers alone, with no names: {line[:60]!r}") from None
         if row and rows and len(row) != len(rows[0]):
-            raise InputError(f"{path}, line {number} has {len(row)} entries, but the first row has {len(rows[0])}.")
+            raise InputError(
+                f"{path}, line {number} has {len(row)} entries, but the first row has {len(rows[0])}. "
+                "Look in both for an empty cell."
+            )
         if row:
             rows.append(row)
+    if not rows:
+        raise InputError(f"{path} is empty. A code has a line of numbers for each class.")
     return check_code(rows)
 
 
