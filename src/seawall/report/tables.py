@@ -5,9 +5,7 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from seawall.runtime import storage
 from seawall.runtime.text import printable_line
 
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
@@ -75,7 +73,3 @@ class Table:
     def files(self, stem: str) -> dict[str, str]:
         """The name and the content of a file in each format."""
         return {f"{stem}.md": self.markdown(), f"{stem}.tex": self.latex(), f"{stem}.csv": self.csv()}
-
-    def write(self, folder: Path, stem: str) -> None:
-        for name, text in self.files(stem).items():
-            storage.write_atomically(folder / name, text)

@@ -1,12 +1,10 @@
-"""Versioned JSON and safetensors files, written so that a reader never sees half of one."""
+"""Files and tensors on disk, written so that a reader never sees half of one."""
 
 import hashlib
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import safetensors
 import safetensors.numpy
@@ -16,15 +14,6 @@ from torch import Tensor
 from seawall.runtime.errors import InputError
 
 PathLike = str | os.PathLike[str]
-
-VERSIONS = {
-    "seawall-run": 1,
-    "seawall-checkpoint": 1,
-    "seawall-audit": 1,
-    "seawall-audit-begun": 1,
-    "seawall-audit-block": 1,
-    "seawall-measurement": 1,
-}
 
 
 def cache_folder() -> Path:
@@ -59,28 +48,6 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         draft.write_bytes(as_bytes(content))
 
 
-def encode(kind: str, fields: Mapping[str, Any]) -> str:
-    return json.dumps({"format": kind, "version": VERSIONS[kind], **fields}, indent=1, allow_nan=False) + "\n"
-
-
-def decode(kind: str, text: str | bytes, path: Path) -> dict[str, Any]:
-    try:
-        fields = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(fields, dict) or fields.pop("format", None) != kind:
-        raise InputError(f"{path} is not a {kind} file.")
-    if (version := fields.pop("version", None)) != VERSIONS[kind]:
-        raise InputError(f"{path} has format version {version}; this seawall reads {VERSIONS[kind]}. Upgrade seawall.")
-    return fields
-
-
-def read_record(kind: str, path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise InputError(f"{path.parent} is not a {kind} folder: it has no {path.name}.")
-    return decode(kind, path.read_bytes(), path)
-
-
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], note: str = "") -> None:
     # As arrays, since safetensors would refuse tensors that share memory, and a copy might not fit in it.
     plain = {name: value.detach().cpu().contiguous().numpy() for name, value in tensors.items()}
@@ -111,40 +78,3 @@ def digest(tensors: Iterable[Tensor]) -> str:
         sha.update(repr(tuple(tensor.shape)).encode())
         sha.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return sha.hexdigest()
-
-
-def _is_draft(path: Path) -> bool:
-    """A file that a killed process was writing."""
-    return path.name.startswith(".") and path.suffix in (".draft", ".seawall-draft")
-
-
-def require_new(path: Path | None) -> None:
-    if path and path.exists():
-        raise InputError(f"{path} already exists. Choose another name, or remove it.")
-
-
-def require_vacant(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(not _is_draft(path) for path in folder.iterdir())):
-        raise InputError(f"{folder} already exists and is not empty. Choose another folder, or remove it.")
-
-
-def require_publishable(folder: Path) -> None:
-    """A rename cannot take the place of the working directory, or of a mounted one."""
-    require_vacant(folder)
-    if folder.resolve() == Path.cwd() or folder.resolve().is_mount():
-        raise InputError(f"{folder} cannot be replaced. Name a new folder inside it, such as {folder / 'out'}.")
-
-
-def draft_of(folder: Path) -> Path:
-    """Where a folder is put together, before one rename publishes it."""
-    folder = folder.resolve()
-    return folder.with_name(f"{folder.name}.partial")
-
-
-def publish(folder: Path) -> None:
-    require_vacant(folder)
-    if folder.exists():
-        folder.resolve().rmdir()
-    for leftover in draft_of(folder).glob(".*"):  # of a process that was killed as it wrote
-        leftover.unlink()
-    draft_of(folder).rename(folder.resolve())
