@@ -1,11 +1,13 @@
 """A stored record is read whole, or gets one clear error."""
 
 import json
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 
+import seawall
 from seawall.runtime.errors import InputError
 from seawall.runtime.records import Format
 
@@ -78,3 +80,24 @@ def test_each_older_version_is_migrated_in_turn():
     assert newest.decode(newest.encode(VALUE), PATH) == VALUE
     with pytest.raises(InputError, match=r"damaged.*items"):
         newest.decode(stored(), PATH)
+
+
+def test_no_field_of_a_released_run_gives_a_traceback_when_it_is_missing_or_empty(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "stored/0.1.0/ecoc-indadvt/run", tmp_path / "run")
+    refused = 0
+    for fields in damaged(json.loads((run / "run.json").read_text())):
+        (run / "run.json").write_text(json.dumps(fields))
+        try:
+            seawall.load(run)
+        except InputError:
+            refused += 1
+    assert refused > 50
+
+
+def damaged(fields):
+    """Copies in which one field, at any depth, is missing or empty."""
+    for name, value in fields.items():
+        yield {key: other for key, other in fields.items() if key != name}
+        yield fields | {name: type(value)() if isinstance(value, str | list | dict) else None}
+        if isinstance(value, dict):
+            yield from (fields | {name: part} for part in damaged(value))
