@@ -108,9 +108,12 @@ class AttackContext:
         return lead(self.scores_at(points), self.labels[images])
 
     def measured_by(self, scores: Classifier) -> Self:
-        """A context whose gaps are on the scale of other scores. They must give the deployed model's class."""
-        clean, nearest = self.evaluate(scores, self.origin), Outcome.unattacked(self.nearest.point)
-        return replace(self, scores=scores, clean=clean, depth=0.0, state=replace(self.state, nearest=nearest))
+        """A context whose gaps are on the scale of other scores. They must give the deployed model's class.
+
+        It shares this one's state, in which the gaps that were measured so far no longer count.
+        """
+        self.nearest.gap.fill_(torch.inf)
+        return replace(self, scores=scores, clean=self.evaluate(scores, self.origin), depth=0.0)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

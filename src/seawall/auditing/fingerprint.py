@@ -65,16 +65,16 @@ def _watching(seen: set[str]) -> Iterator[None]:
 
     def note(frame: FrameType, event: str, argument: Any) -> None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if event == "call" and package not in LIBRARIES:
+        if package not in LIBRARIES:
             ran.add(frame.f_code)
 
-    earlier = sys.getprofile()
-    sys.setprofile(note)
+    earlier = sys.gettrace()
+    sys.settrace(note)
     try:
         with _Operators(seen):
             yield
     finally:
-        sys.setprofile(earlier if callable(earlier) else None)
+        sys.settrace(earlier)
         seen.update(map(_describe, ran))
 
 

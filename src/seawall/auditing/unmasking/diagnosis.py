@@ -165,26 +165,24 @@ def _honest(context: AttackContext, surface: Surface, points: Tensor, labels: Te
 def _distinct(
     context: AttackContext, probes: ProbePoints, own: Slope | None, candidates: list[Candidate]
 ) -> list[Candidate]:
-    """Those that work. One from inside the model must also have a gradient unlike any before it."""
+    """Those that work. One from inside the model must also show something that none before it does."""
     seen = [own] if own else []
-    kept: list[Candidate] = []
+    kept = []
     for candidate in candidates:
         with context.tolerating(candidate.guide.name):
             slope = probes.slope(candidate.guide.surface, probes.points[:FEW_POINTS])
-            is_new = not slope.flat.all() and all((slope.agreement(other) < 0.99).any() for other in seen)
-            if (
-                is_new
-                or not candidate.is_inside
-                or (candidate.grades and not any(one.grades for one in kept) and _differs(slope))
-            ):
-                seen += [slope] if candidate.is_inside else []
+            if not candidate.is_inside:
+                kept.append(candidate)
+            elif not slope.flat.all() and all(_shows_more(slope, other) for other in seen):
+                seen.append(slope)
                 kept.append(candidate)
     return kept
 
 
-def _differs(slope: Slope) -> bool:
-    """Whether the inner scores show something that the model's own hide."""
-    return tied_share(slope.deployed) > tied_share(slope.scores)
+def _shows_more(slope: Slope, other: Slope) -> bool:
+    """Whether its gradient differs somewhere, or its scores have fewer ties."""
+    fewer_ties = tied_share(slope.scores) < tied_share(other.scores[: len(slope.scores)])
+    return fewer_ties or bool((slope.agreement(other) < 0.99).any())
 
 
 def _find_trusted(

@@ -83,7 +83,7 @@ class GradientRepair(TorchFunctionMode):
     def _call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         first = args[0]
         tracked = isinstance(first, Tensor) and first.requires_grad
-        if tracked and name not in AFFINE and self._may_be_logits(first):
+        if tracked and name not in AFFINE and not name.endswith("_like") and self._may_be_logits(first):
             values = self.mend(first).reshape(-1, self.classes).clone()
             self.logits.append(PossibleLogits(values, name, self.unexplained))
         if name in EXITS:

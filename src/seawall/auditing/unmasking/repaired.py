@@ -61,7 +61,7 @@ class Repair:
 
 
 def find_repairs(adapter: ModelAdapter, pixels: Tensor) -> list[Repair]:
-    """The ways of looking inside that work on this model, the most thorough first."""
+    """The ways of looking inside that work on this model."""
     repairs = []
     for bypass, name in (True, "network behind the preprocessing"), (False, "restored gradients"):
         surface = Repaired(adapter, bypass)
@@ -72,10 +72,10 @@ def find_repairs(adapter: ModelAdapter, pixels: Tensor) -> list[Repair]:
             raise
         except Exception:  # arbitrary code may object to being watched; then there is no such guide
             continue
+        repairs.append(Repair(name, surface, mode.unexplained))
         if inner := _best_logits(surface, mode, deployed):
             unexplained = max(mode.logits[index].unexplained for index in inner.indices)
             repairs.append(Repair(f"inner logits, {name}", replace(surface, inner=inner), unexplained))
-        repairs.append(Repair(name, surface, mode.unexplained))
     return repairs
 
 
