@@ -43,15 +43,15 @@ def blind_guide(context: AttackContext, like: Guide) -> Guide:
     return Guide("the model's scores", own_surface(context.scores), draws=like.draws)
 
 
-def gradient_free(context: AttackContext, own: Guide, points: Tensor) -> Check:
+def gradient_free(context: AttackContext, own: Guide) -> Check:
     """A short blind search from where the gradients stopped should find little that they missed."""
-    ordered = by_progress(context)
+    ordered, guide = by_progress(context), blind_guide(context, own)
     images = ordered[torch.linspace(0, len(ordered) - 1, min(IMAGES, len(ordered))).long()]
-    rows = Rows(context.origin[images], context.labels[images], start=points[images])
-    blind = context.attempt(Attack(losses.margin, Square(area=0.3), QUERIES), blind_guide(context, own), rows)
-    if blind is None:
+    start = context.nearest.point[images]
+    found = context.run(Attack(losses.margin, Square(area=0.3), QUERIES), guide, images, start=start)
+    if found.gap.isposinf().all():
         return checks.not_run(checks.GRADIENT_FREE)
-    clean, before, after = (context.leads(images, at) for at in (rows.origin, points[images], blind.point))
+    clean, before, after = (context.leads(images, at) for at in (context.origin[images], start, found.point))
     allowed = 0.25 * (clean - before).clamp(min=0) + 0.02 * clean.abs() + 2 * context.depth
     ahead = int((before - after > allowed).sum())
     words = f"A short black-box search got further than the gradients on {ahead} of {len(images)} probed images."

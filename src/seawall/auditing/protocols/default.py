@@ -97,7 +97,7 @@ def _search(context: AttackContext, own: Guide, diagnosis: Diagnosis, effort: st
         with context.stage(PROBES):
             found += [
                 controls.large_budget(context, ranked),
-                controls.gradient_free(context, own, context.nearest.point),
+                controls.gradient_free(context, own),
             ]
     if context.is_unfinished() and any(check.casts_doubt for check in found):
         if diagnosis.saturated and not context.behaviour.randomised:
