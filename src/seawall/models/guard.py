@@ -98,7 +98,7 @@ class ModelGuard(ExitStack):
         self.enter_context(frozen([module]))
         if isinstance(module, Ensemble) and module.one_output_each:
             self.enter_context(member_threads(len(module.members)))
-        if isinstance(module, nn.RNNBase) and next(module.parameters()).is_cuda:
+        if isinstance(module, nn.RNNBase):
             # cuDNN refuses a backward pass through an RNN in eval mode.
             self.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False
