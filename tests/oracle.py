@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -84,3 +85,19 @@ def assert_valid(result, model, x, y):
         assert torch.equal(model(result.adversarial).argmax(1) == y, result.robust)
     assert result.robust_accuracy == int(result.robust.sum()) / len(y)
     assert result.interval[0] <= result.robust_accuracy <= result.interval[1]
+
+
+def status(result, name):
+    (check,) = (check for check in result.checks if check.name == name)
+    return check.status
+
+
+def opaque(case, one_hot=False):
+    """Computed outside torch, so there is nothing to look behind."""
+    weight, bias = (part.detach().numpy() for part in case.model[1].parameters())
+
+    def model(x):
+        scores = x.detach().numpy().reshape(len(x), -1) @ weight.T + bias
+        return np.eye(len(bias), dtype=np.float32)[scores.argmax(1)] if one_hot else scores
+
+    return model

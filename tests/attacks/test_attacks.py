@@ -11,7 +11,7 @@ from cleverhans.torch.attacks.projected_gradient_descent import projected_gradie
 from oracle import EPS, Case, linear_case
 from pyautoattack import AutoAttack
 
-from seawall import attacks
+from seawall import InputError, attacks
 from seawall.attacks import losses
 from seawall.attacks.engine import Attack, Engine, Keep, Rows
 from seawall.attacks.steps import Cosine
@@ -141,3 +141,23 @@ def test_a_bounded_carlini_wagner_returns_nothing_past_its_bound(case):
     left = survivors(case, adversarial, "l2", EPS["l2"])
     assert left[case.robust("l2")].all()
     assert left.sum() <= case.robust("l2").sum() + 8
+
+
+@pytest.mark.parametrize("attack", [attacks.fgsm, attacks.pgd, attacks.apgd, attacks.carlini_wagner])
+@pytest.mark.parametrize("hide", [torch.Tensor.detach, torch.Tensor.round, lambda x: torch.from_numpy(x.numpy())])
+def test_a_gradient_attack_on_a_model_with_no_gradient_says_so(case, attack, hide):
+    with pytest.raises(InputError, match=r"follows the model's gradient.*attacks\.square"):
+        attack(lambda x: case.model(hide(x)), case.x, case.y, 0.01)
+
+
+def test_apgd_says_what_its_targets_are(case):
+    with pytest.raises(InputError, match="how many of the nearest classes"):
+        attacks.apgd(case.model, case.x, case.y, 0.01, targets=case.y.roll(1))
+
+
+def test_a_loss_of_ones_own_steers_the_attack(case):
+    def towards_class_two(scores, labels, targets):
+        return -torch.nn.functional.cross_entropy(scores, torch.full_like(labels, 2), reduction="none")
+
+    own, usual = (attacks.pgd(case.model, case.x, case.y, 0.05, loss=loss) for loss in (towards_class_two, "margin"))
+    assert case.model(own).log_softmax(1)[:, 2].mean() > case.model(usual).log_softmax(1)[:, 2].mean() + 0.5

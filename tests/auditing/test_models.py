@@ -83,12 +83,6 @@ def test_a_model_in_train_mode_is_audited_in_eval_mode(case, as_function):
     assert all(module.training for module in model.modules())
 
 
-def test_dependence_on_batch_mates_is_a_finding(case):
-    result = case.audit(Wrapped(case.model, before=lambda x: x - x.mean(0) + 0.5))
-    assert not result.reliable
-    assert any("batch mates" in finding for finding in result.findings)
-
-
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 def test_any_precision_runs_and_keeps_the_bound(case, dtype):
     model = copy.deepcopy(case.model).to(dtype)

@@ -78,3 +78,15 @@ def test_the_l2_minimum_spends_on_other_pixels_what_the_box_denies_to_one():
     least, minimiser = make_threat("l2", 0.3).minimise(origin, slopes)
     torch.testing.assert_close(least, torch.tensor([0.2]))
     torch.testing.assert_close(minimiser, torch.tensor([[0.0, 0.2]]))
+
+
+@pytest.mark.parametrize("eps", [0.5, 3, 20])
+@pytest.mark.parametrize("shape", [(3, 224, 224), (3, 512, 512)])
+def test_a_large_image_with_changes_of_equal_size_ends_inside(shape, eps):
+    generator = torch.Generator().manual_seed(0)
+    origin, threat = torch.randint(256, (2, *shape), generator=generator) / 255, make_threat("l2", eps)
+    point = threat.project(origin, origin + torch.randn(origin.shape, generator=generator).sign())
+    mended = threat.mend_rounding(origin, point.lerp(origin, -2e-5).clamp(0, 1))
+    assert threat.contains(origin, mended).all()
+    assert threat.contains(origin, threat.snap(origin, mended)).all()
+    assert (threat.distance(origin.double(), mended.double()) > 0.999 * eps).all()

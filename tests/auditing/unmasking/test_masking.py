@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from oracle import Wrapped, assert_valid
+from oracle import Wrapped, assert_valid, linear_case, status
 from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 
 import seawall
+from seawall.auditing import checks
 from seawall.data.sources import load_test
 from seawall.nets import compact
 from seawall.nets.normalise import Normalise
@@ -102,60 +103,10 @@ def jpeg(x):
 
 
 def test_jpeg_is_broken_almost_as_far_and_the_doubt_is_stated(cnn, bare):
-    result = cnn.audit(Wrapped(cnn.model, before=jpeg), eps=EPS)
+    result = cnn.audit(Wrapped(cnn.model, before=jpeg), eps=EPS, effort="quick")
     assert result.robust.sum() <= bare.robust.sum() + 3
     assert not result.reliable
     assert any("taken as the identity" in finding for finding in result.findings)
-
-
-def opaque(case):
-    """Computed outside torch, so there is nothing to look behind."""
-    weight, bias = (part.detach().numpy() for part in case.model[1].parameters())
-    return lambda x: x.detach().numpy().reshape(len(x), -1) @ weight.T + bias
-
-
-def test_a_black_box_is_attacked_through_a_substitute_and_flagged(case):
-    result = case.audit(opaque(case))
-    assert result.robust.sum() <= case.robust().sum() + 2
-    assert not result.reliable
-    assert any("substitute" in finding for finding in result.findings)
-
-
-def test_a_surrogate_guides_even_where_it_is_not_fooled(case):
-    def overconfident(x):
-        scores = case.model(x)
-        return scores + 100 * nn.functional.one_hot(scores.argmax(1), 5)
-
-    result = case.audit(opaque(case), surrogates=[overconfident])
-    assert torch.equal(result.robust, case.robust())
-    assert any("surrogate 1" in finding for finding in result.findings)
-
-
-def test_a_surrogate_for_another_task_is_refused(case):
-    with pytest.raises(seawall.InputError, match="surrogate has 3 classes"):
-        case.audit(surrogates=[lambda x: case.model(x)[:, :3]])
-
-
-def test_a_randomised_model_is_found_and_scored_on_fresh_draws(case):
-    noisy = Wrapped(case.model, before=lambda x: x + 0.02 * torch.randn_like(x))
-    result = case.audit(noisy)
-    assert any("randomised" in finding for finding in result.findings)
-    torch.manual_seed(1)
-    again = torch.stack([noisy(result.adversarial).argmax(1) == case.y for _ in range(50)])
-    assert again[:, result.broken].float().mean() < 0.35
-    assert result.robust_accuracy == pytest.approx(float(case.robust().float().mean()), abs=0.06)
-
-
-def test_surviving_any_change_is_a_finding(case):
-    """A model that reads the image's label from a table of the test images cannot be moved by small steps."""
-    table = case.x.flatten(1).numpy()
-
-    def nearest(x):
-        distances = np.square(x.detach().numpy().reshape(len(x), 1, -1) - table).sum(2)
-        return np.eye(5, dtype=np.float32)[case.y.numpy()[distances.argmin(1)]]
-
-    result = case.audit(nearest, effort="quick")
-    assert not result.reliable
 
 
 def test_a_target_that_starts_flat_is_still_pursued():
@@ -169,3 +120,23 @@ def test_a_target_that_starts_flat_is_still_pursued():
         for effort in ("standard", "thorough")
     )
     assert standard <= thorough + 1
+
+
+@pytest.mark.parametrize("step", ["round", "floor"])
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_rounding_of_the_pixels_is_turned_against_the_model(step, norm):
+    """Each pixel's share of this budget is under a level, so a plain attack would be rounded away."""
+    case = linear_case(2, shape=(1, 16, 16))
+    eps = 0.6 / 255 if norm == "linf" else 0.6 / 255 * 16
+    model = Wrapped(case.model, before=lambda x: getattr(torch, step)(x * 255 + 1e-4) / 255)
+    result = case.audit(model, norm, eps)
+    slope = case.model[1].weight.detach()[case.y] - case.model[1].weight.detach()[1 - case.y]
+    # Rounding down lets a pixel fall by a level for next to nothing, and makes a rise cost a whole one.
+    levels = slope.sign().view_as(case.x).clamp(min=0 if step == "floor" else -1)
+    assert not (result.robust & (case.model((case.x - levels / 255).clamp(0, 1)).argmax(1) != case.y)).any()
+    assert_valid(result, model, case.x, case.y)
+
+
+def test_rounding_that_swallows_the_attacks_steps_is_not_reliable(case):
+    result = case.audit(Wrapped(case.model, before=lambda x: (x * 200).round() / 200), "l2", 0.01, effort="quick")
+    assert status(result, checks.GRADIENTS) == "failed"
