@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch import nn
 
 from seawall.runtime.code_digest import code_digest
 
@@ -98,4 +99,19 @@ def test_a_users_other_files_are_followed(source, tmp_path, monkeypatch):
         (tmp_path / "my_helpers.py").write_text(f"def value():\n    {body}\n")
         digests.append(code_digest(things(source)))
         del sys.modules["my_helpers"]
+    assert digests[0] == digests[1] != digests[2]
+
+
+FORMS = {
+    "exported": lambda model: torch.export.export(model, (torch.ones(2, 2),)).module(),
+    "traced by fx": torch.fx.symbolic_trace,
+    "parametrised": lambda model: nn.Sequential(nn.utils.parametrizations.weight_norm(model[0]), model[1]),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_module_that_torch_has_rewritten_has_a_steady_digest(form):
+    digests = [
+        code_digest(FORMS[form](nn.Sequential(nn.Linear(2, 2), nn.LeakyReLU(slope)))) for slope in (0.1, 0.1, 0.2)
+    ]
     assert digests[0] == digests[1] != digests[2]

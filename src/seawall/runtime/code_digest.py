@@ -17,7 +17,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from seawall.runtime.storage import digest
 
@@ -172,11 +172,15 @@ class _Description:
     def _instance(self, value: Any) -> Iterator[str]:
         yield from self.of(type(value))
         state = getattr(value, "__dict__", {})
-        if isinstance(value, nn.Module):
+        if isinstance(value, fx.GraphModule):
+            # Its other attributes are the tracer's records, which differ from one trace to the next.
+            yield from self.of((value.code, list(value.children())))
+        elif isinstance(value, nn.Module):
             for name, held in state.items():
                 if name not in self.left_out and not (isinstance(held, Mapping) and not held):
                     # A hook's key counts all the hooks that the process has made.
-                    yield from self.of((name, list(held.values()) if name.endswith("_hooks") else held))
+                    is_hooks = name.endswith("_hooks") and isinstance(held, Mapping)
+                    yield from self.of((name, list(held.values()) if is_hooks else held))
         elif "__wrapped__" in state:
             yield from self.of(state["__wrapped__"])
         elif _is_seawalls(value) or not _library(type(value).__module__) or type(value).__name__.endswith("Namespace"):
