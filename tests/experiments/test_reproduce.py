@@ -74,10 +74,18 @@ def test_a_measurement_is_made_again_when_anything_that_decides_it_changes(tmp_p
     assert [measured(), measured(), measured(eps=0.2), measured()] == [0, 0, 1, 2]
     workspace.test = replace(workspace.test, labels=workspace.test.labels.flip(0))
     assert measured() == 3
-    monkeypatch.setattr(workspace_module, "__version__", "99")
+    monkeypatch.setattr(workspace_module, "audit_version", lambda: "another")
     assert measured() == 4
     shutil.rmtree(workspace.folder(spec))
     assert measured(spec.with_settings(lr=0.1)) == 5
+
+
+def test_an_upgrade_attacks_the_same_runs_afresh(cli, out, monkeypatch):
+    line = "reproduce", "sodef-figure1", "--out", out, "--scale", "smoke"
+    assert cli(*line)[0] == 0
+    monkeypatch.setattr(workspace_module, "audit_version", lambda: "another")
+    status, _, told = cli(*line)
+    assert (status, "Attacking" in told, "Training" in told) == (0, True, False)
 
 
 def test_a_folder_that_merely_has_runs_is_refused(cli, tmp_path):

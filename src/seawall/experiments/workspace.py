@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from seawall.api.audit import audit
 from seawall.attacks.engine import Attack, Engine, Rows
+from seawall.auditing.fingerprint import audit_version
 from seawall.auditing.result import AuditResult
 from seawall.data.images import ImageSet
 from seawall.data.named import NAMED
@@ -26,7 +27,6 @@ from seawall.runtime.outputs import OutputFolder, draft_of
 from seawall.runtime.progress import tell
 from seawall.runtime.records import Format
 from seawall.runtime.seeds import stream
-from seawall.runtime.version import __version__
 from seawall.threats.threat import Threat
 from seawall.training import runs
 from seawall.training.backbones import open_backbone
@@ -150,7 +150,9 @@ class Workspace:
         edit: Callable[[nn.Module], None] | None = None,
         **options: Any,
     ) -> AuditResult:
-        model, folder = self.model(spec), self.out / "audits" / self.folder(spec).name / slug(title)
+        # Each version of the audit has its own folder, so that after an upgrade the runs are attacked afresh.
+        model = self.model(spec)
+        folder = self.out / "audits" / self.folder(spec).name / slug(f"{title} {audit_version()[:8]}")
         if new := not folder.exists():
             tell(f"Attacking {spec.name}: {title}")
         if edit:
@@ -158,12 +160,12 @@ class Workspace:
         return audit(model, self.test, eps, norm, seed=SEED, out=folder, progress=new, **options)
 
     def measured(self, spec: ModelSpec, title: str, measure: Callable[[nn.Module], Any], depends_on: Any = None) -> Any:
-        """A JSON value, measured again only when the weights, the test images or seawall's version have changed.
+        """A JSON value, measured again only when the weights, the test images or seawall's attacks have changed.
 
         `depends_on` is all else that decides it: the attack, its settings, and any other model's weights.
         """
         model, name = self.model(spec), f"measurements/{self.folder(spec).name}/{slug(title)}.json"
-        key = code_digest(model.state_dict(), self.test.digest(), __version__, depends_on)
+        key = code_digest(model.state_dict(), self.test.digest(), audit_version(), depends_on)
         folder = OutputFolder(self.out)  # `reproduce` holds its lock
         folder.require_replaceable(name)
         if not (self.out / name).exists() or MEASUREMENT.read(self.out / name).key != key:
