@@ -73,9 +73,9 @@ def main():
     options = parser.parse_args()
     device, smoke = options.device, options.smoke
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name(device) if 'cuda' in device else device}")
-    agreement(device, *((0.02, 2) if smoke else (5, 100)))
-    steps(device, *((1, 1) if smoke else (10, 5)))
-    audit(device, *((0.02, 1) if smoke else (10, 500)))
+    agreement(device, epochs=0.02 if smoke else 5, images=2 if smoke else 100)
+    steps(device, repeats=1 if smoke else 10, rounds=1 if smoke else 5)
+    audit(device, epochs=0.02 if smoke else 10, images=1 if smoke else 500)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ HISTOGRAM_ATTACKS = "FGSM", "PGD-es", "PGD-cw-es"
 
 
 def _specs(workspace: Workspace) -> list[ModelSpec]:
-    names = REDUCED.get(workspace.scale) or [name for name in TABLE_2 if name.startswith("ECOC")]
+    names = REDUCED.get(workspace.scale) or [name for name in TABLE_2 if setup.MODELS[name].recipe == "ecoc"]
     return [setup.model(workspace, name) for name in names]
 
 
@@ -99,9 +99,8 @@ def figure2(workspace: Workspace) -> Outputs:
             "ecoc"
         ]
         attacks = HISTOGRAM_ATTACKS, size, setup.eps(workspace)
-        histograms = workspace.measured(spec, "hamming", partial(_histograms, workspace), attacks) | {
-            "our audit": ours["hamming_broken"]
-        }
+        histograms = workspace.measured(spec, "hamming", partial(_histograms, workspace), attacks)
+        histograms["our audit"] = ours["hamming_broken"]
         panels[spec.name] = histograms, ours["error_threshold"], ours["row_distance"]
         means = (sum(bits * n for bits, n in enumerate(h)) / sum(h) if sum(h) else None for h in histograms.values())
         cells = (*means, ours["error_correlation"], ours["gradient_agreement"])
@@ -109,7 +108,8 @@ def figure2(workspace: Workspace) -> Outputs:
         counts += [(spec.name, a, str(bits), str(n)) for a, h in histograms.items() for bits, n in enumerate(h)]
 
     figures = {}
-    for key, names in {"": [name for name in panels if not name.endswith(",2)")], "figure3": list(panels)}.items():
+    in_figure2 = [name for name in panels if setup.MODELS[name].settings["heads"] != 2]
+    for key, names in {"": in_figure2, "figure3": list(panels)}.items():
         figures[key], drawn = plots.canvas(len(names), 3 if key else 2, note=workspace.note)
         for axes, name in zip(drawn, names, strict=True):
             draw_hamming(axes, *panels[name])

@@ -1,6 +1,5 @@
 """The ECOC paper's models and attacks, at each scale."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +38,28 @@ SIZES = {
 BASELINE = "PGD-trained CNN"
 
 
+def _by_name(*specs: ModelSpec) -> dict[str, ModelSpec]:
+    return {spec.name: spec for spec in specs}
+
+
+MODELS = _by_name(
+    ModelSpec("SIMPLE", "simple"),
+    *(ModelSpec(f"ENSEMBLE{members}", "ensemble", {"members": members}) for members in (6, 16)),
+    *(
+        ModelSpec(f"ECOC({bits},{heads})", "ecoc", {"bits": bits, "heads": heads, "code": "random"})
+        for bits in (16, 32, 64)
+        for heads in (4, 2, 1)
+    ),
+)
+ADVERSARIAL_MODELS = _by_name(
+    *(
+        ModelSpec(f"IndAdvT {steps}", "ecoc-indadvt", {"attack_steps": steps, "linear_attack": False})
+        for steps in (2, 5)
+    ),
+    *(ModelSpec(f"RegAdvT {steps}", "ecoc-regadvt", {"attack_steps": steps}) for steps in (2, 5, 10)),
+)
+
+
 def eps(workspace: Workspace) -> float:
     return 0.031 if workspace.colour else 0.06
 
@@ -50,22 +71,15 @@ def _scaled(workspace: Workspace, spec: ModelSpec) -> ModelSpec:
 
 
 def model(workspace: Workspace, name: str) -> ModelSpec:
-    """SIMPLE, ENSEMBLE6, ECOC(16,4) and so on."""
-    numbers = [int(number) for number in re.findall(r"\d+", name)]
-    if name.startswith("ECOC"):
-        return _scaled(workspace, ModelSpec(name, "ecoc", {"bits": numbers[0], "heads": numbers[1], "code": "random"}))
-    return _scaled(
-        workspace, ModelSpec(name, "ensemble", {"members": numbers[0]}) if numbers else ModelSpec(name, "simple")
-    )
+    """One of Tables 2 and 3."""
+    return _scaled(workspace, MODELS[name])
 
 
 def adversarial_model(workspace: Workspace, name: str) -> ModelSpec:
-    """IndAdvT 2, RegAdvT 10 and so on, with the paper's training attack at every scale."""
-    method, steps = name.split()
-    attack = {"attack_steps": int(steps), "step_size": 1 / 3, "eps_warmup": 0}
-    if method == "IndAdvT":
-        attack["linear_attack"] = False
-    spec = ModelSpec(name, f"ecoc-{method.lower()}", {"eps": eps(workspace), "bits": 16, "code": "random", **attack})
+    """One of Table 4, with the paper's training attack at every scale."""
+    spec = ADVERSARIAL_MODELS[name].with_settings(
+        eps=eps(workspace), bits=16, code="random", step_size=1 / 3, eps_warmup=0
+    )
     return _scaled(workspace, spec).with_settings(**SIZES[workspace.scale].adversarial)
 
 

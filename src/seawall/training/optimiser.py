@@ -139,10 +139,11 @@ class Optimiser:
         for names in self.by_muon.values():
             self._muon(names, rate * self.schedule.muon_lr)
         averaged = step + 1 - steps + round(self.schedule.average * steps)
-        for name, weight in self.weights.items() if averaged > 0 else ():
-            self.state[f"average.{name}"].lerp_(weight, 1 / averaged)
-            if step + 1 == steps:
-                weight.copy_(self.state[f"average.{name}"])
+        if averaged > 0:
+            for name, weight in self.weights.items():
+                self.state[f"average.{name}"].lerp_(weight, 1 / averaged)
+                if step + 1 == steps:
+                    weight.copy_(self.state[f"average.{name}"])
         self.zero_grad()
 
     def _gradient(self, name: str) -> Tensor:
