@@ -1,4 +1,6 @@
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,6 +106,15 @@ def test_training_makes_the_field_stable_and_keeps_the_backbones_accuracy(sodef_
     assert abs(result.clean_accuracy - result.details["backbone"]["clean_accuracy"]) < 0.08
     torch.testing.assert_close(model(cnn.x[:1]), model(cnn.x)[:1], atol=1e-4, rtol=0)
     torch.testing.assert_close(model.undefended()(cnn.x), cnn.model(cnn.x))
+
+
+def test_the_manuals_calls_take_the_model_apart(sodef_run, cnn):
+    names = {"model": seawall.load(sodef_run), "images": cnn.x}
+    manual = (Path(__file__).parents[3] / "docs/sodef.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
+    assert names["start"].shape == names["end"].shape == (len(cnn.x), 64)
+    torch.testing.assert_close(names["scores"], names["model"](cnn.x), atol=1e-4, rtol=0)
+    torch.testing.assert_close(names["bare_scores"], cnn.model(cnn.x))
 
 
 def test_the_report_shows_stability_and_the_backbone(cli, sodef_run, tmp_path):
