@@ -43,7 +43,16 @@ class _Unrolls(Protocol):
 
 
 def export(model: nn.Module, out: storage.PathLike, *, output: Key = None) -> float:
-    """Write the file, once it gives the model's scores. Returns the largest difference that the check saw."""
+    """Write a model as one file that runs without seawall, once a check shows that it gives the model's scores.
+
+    Args:
+        model: A model from `train` or `load`, which knows the size of its images.
+        out: A new file, whose name ends in .onnx or .pt2.
+        output: The position or name of the scores, where the model returns several tensors.
+
+    Returns:
+        The largest difference between the file's scores and the model's that the check saw.
+    """
     writer = look_up("export format", Path(out).suffix.lower(), WRITERS)
     with new_file(out) as write:
         content, difference = _convert(model, writer, output)

@@ -40,7 +40,11 @@ class Ensemble(nn.Module):
         self.members, self.alike, self.one_output_each = nn.ModuleList(members), alike, one_output_each
 
     def each_output(self, pixels: Tensor) -> Tensor:
-        """(members, batch, outputs)."""
+        """Each member's outputs, as (members, batch, outputs).
+
+        Args:
+            pixels: A batch of images in [0, 1].
+        """
         members = list(self.members)
         # In train mode, a layer might update the stacked copies of its buffers, and not its own.
         # A torch function mode, by which an attack changes the gradients, reaches neither `vmap` nor other threads.
@@ -52,7 +56,12 @@ class Ensemble(nn.Module):
         return torch.stack([member(pixels) for member in members])
 
     def as_one_member(self, stack: "Stack", numbers: Sequence[int]) -> tuple[nn.Module, int]:
-        """What an objective sees in place of these stacked members, and by how much each one's labels are shifted."""
+        """What an objective sees in place of these stacked members, and by how much each one's labels are shifted.
+
+        Args:
+            stack: The members as one network, for training on a GPU.
+            numbers: Their places in the ensemble.
+        """
         return stack, 0
 
 

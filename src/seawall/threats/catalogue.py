@@ -33,6 +33,12 @@ def parse_eps(eps: Eps) -> float:
 
 
 def make_threat(norm: str, eps: Eps) -> Threat:
+    """The changes that an attack may make to an image: those within `eps` of it that keep its pixels in [0, 1].
+
+    Args:
+        norm: The name of the norm, such as "linf" or "l2".
+        eps: The radius in pixel units, such as 0.03 or "8/255".
+    """
     threat = look_up("norm", str(norm).lower(), THREATS)(parse_eps(eps))
     threat.check()
     return threat

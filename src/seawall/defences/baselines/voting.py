@@ -33,6 +33,8 @@ class SoftVoting(Ensemble):
         return _vote(self.each_output(pixels))
 
     def surfaces(self) -> Mapping[str, Surface]:
+        """Other scores to guide an attack: the summed logits, and a softened vote."""
+
         def summed(pixels: Tensor, labels: Tensor) -> Scores:
             logits = self.each_output(pixels)
             return Scores(logits.sum(0), _vote(logits.detach()))

@@ -85,15 +85,28 @@ class ECOC(Ensemble):
         return Member(stack, torch.cat(columns)), len(columns[0])
 
     def training_warnings(self, batches: Iterable[tuple[Tensor, Tensor]]) -> list[str]:
+        """A warning if some bits give one answer for every image, though their labels vary.
+
+        Args:
+            batches: Validation pixels, with their labels.
+        """
         pairs = [(self.bits(pixels) > 0, self.code[labels] > 0) for pixels, labels in batches]
         answers, truths = (torch.cat(part) for part in zip(*pairs, strict=True))
         stuck = int(((answers == answers[0]).all(0) & (truths != truths[0]).any(0)).sum())
         return [f"{stuck} of the code's bits collapsed: each gives one answer for every image."] if stuck else []
 
     def describe_defence(self, clean: Tensor, attacked: Tensor, labels: Tensor) -> dict[str, Any]:
+        """What the audit stores for this defence's section of the report, as plain JSON values.
+
+        Args:
+            clean: The audited images.
+            attacked: Each one's counterexample, or the image itself where there is none.
+            labels: Their classes.
+        """
         return {"ecoc": diversity.describe(list(self.members), self.code, clean, attacked, labels)}
 
     def surfaces(self) -> Mapping[str, Surface]:
+        """Other scores to guide an attack: the bits that separate two codewords, a softer decoder and a linear one."""
         return {
             # A margin against one target reads only the bits that separate the two codewords. This surface pushes
             # each of them at full strength until it flips, and then lets go.

@@ -108,10 +108,18 @@ class SODEF(nn.Module):
         return torch.cat([self.head.project(self.backbone(batch)) for batch in images.split(BATCH_SIZE)])
 
     def describe_defence(self, clean: Tensor, attacked: Tensor, labels: Tensor) -> dict[str, Any]:
+        """What the audit stores for this defence's section of the report, as plain JSON values.
+
+        Args:
+            clean: The audited images.
+            attacked: Each one's counterexample, or the image itself where there is none.
+            labels: Their classes.
+        """
         flow = self.head.flow
         return {"sodef": stability.describe(flow, self.states(clean), self.states(attacked))} if flow.field else {}
 
     def surfaces(self) -> Mapping[str, Surface]:
+        """Other scores to guide an attack: the backbone alone, and the head with all or part of its flow left out."""
         head = self.head
 
         def shortened(share: float) -> Surface:
