@@ -121,7 +121,8 @@ class AttackContext:
         started, passes, standing = time.monotonic(), self.passes, self._standing()
         self.progress.begin(name, len(self.open_images()))
         yield
-        self.log.add_stage(Stage(name, standing - self._standing(), self.passes - passes, time.monotonic() - started))
+        broke = standing - self._standing() if self.largest_radius else 0
+        self.log.add_stage(Stage(name, broke, self.passes - passes, time.monotonic() - started))
 
     def run(
         self,

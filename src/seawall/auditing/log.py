@@ -11,7 +11,7 @@ class Stage:
 
     Attributes:
         name: The attack, or the other work that this stage did.
-        broke: The images that it broke, and no earlier attack did. On a curve, each eps counts.
+        broke: The images that it broke, and no earlier attack did. On a curve, at the largest eps.
         passes: Its forward and backward passes, counted for each image.
         seconds: Its wall time.
         withstood: The images that this attack alone left standing, where it attacked them all.
