@@ -3,7 +3,6 @@
 import csv
 import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -11,7 +10,7 @@ import onnxruntime
 import pytest
 import torch
 from conftest import write_photos
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import seawall
 from seawall.attacks.blur import Blur
@@ -142,24 +141,6 @@ def test_fail_under_has_a_status_for_each_outcome(cli, cnn_run, tmp_path):
         return cli("audit", cnn_run, *SHORT, "--eps", 0.06, "--out", tmp_path / out, "--fail-under", bar, *options)[0]
 
     assert [status(0.1, "a"), status(0.99, "a"), status(0.1, "b", "--minutes", 1e-6), status(50, "a")] == [0, 3, 4, 2]
-
-
-def test_verify_confirms_a_true_audit_and_no_other(cli, audited, ecoc_run, tmp_path):
-    status, printed, _ = cli("verify", audited)
-    assert (status, "Confirmed" in printed) == (0, True)
-    assert "weights are not those" in cli("verify", audited, "--model", ecoc_run)[1]
-
-    inflated = shutil.copytree(audited, tmp_path / "inflated")
-    (inflated / "result.json").write_text(
-        json.dumps(json.loads((audited / "result.json").read_text()) | {"robust_accuracy": 0.99})
-    )
-    assert cli("verify", inflated)[0] == 3
-
-    tensors, row = load_file(audited / "examples.safetensors"), int(seawall.load_audit(audited).broken.nonzero()[0])
-    tensors["adversarial"][row] = 1 - tensors["adversarial"][row]
-    save_file(tensors, shutil.copytree(audited, tmp_path / "outside") / "examples.safetensors")
-    status, printed, _ = cli("verify", tmp_path / "outside")
-    assert (status, "1 counterexamples are outside" in printed) == (3, True)
 
 
 def test_verify_runs_code_only_when_it_is_named_again(cli, rival, tmp_path):

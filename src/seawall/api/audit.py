@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ import torch
 from seawall.auditing.assembly import assemble_result
 from seawall.auditing.checkpoints import SCRATCH_FILES, Checkpoints
 from seawall.auditing.config import AuditConfig, Models
+from seawall.auditing.consistency import SUMMARY, TENSORS
+from seawall.auditing.locations import Locations, locate, without_folders
 from seawall.auditing.protocols.catalogue import PROTOCOLS, Protocol
 from seawall.auditing.protocols.outside import OutsideAttack, name_attacks
 from seawall.auditing.provenance import Provenance, take_provenance, weights_digest
 from seawall.auditing.result import AuditResult
 from seawall.auditing.search.effort import EFFORTS
-from seawall.auditing.stored import SUMMARY, TENSORS, load_audit, write_result
+from seawall.auditing.sharing import shareable
+from seawall.auditing.stored import load_audit, write_result
 from seawall.data.classes import with_classes
 from seawall.data.images import ImageSet
 from seawall.data.sources import Data, load_test
@@ -27,6 +31,7 @@ from seawall.models.adapter import CallOptions, Model, adapted
 from seawall.models.behaviour import probe_behaviour, tolerance
 from seawall.models.outputs import Key
 from seawall.nets.normalise import PerChannel
+from seawall.report import saved_images
 from seawall.runtime import storage
 from seawall.runtime.code_digest import code_digest
 from seawall.runtime.devices import Device
@@ -38,7 +43,7 @@ from seawall.threats.catalogue import Eps, make_threat
 from seawall.threats.threat import Threat
 from seawall.training import runs
 
-REPORT = "report.html"
+REPORT, IMAGES = "report.html", "images"
 
 
 def audit(
@@ -50,6 +55,7 @@ def audit(
     seed: int = 0,
     *,
     out: storage.PathLike | None = None,
+    save_images: bool = False,
     n: int | None = None,
     split_of: storage.PathLike | None = None,
     minutes: float | None = None,
@@ -75,6 +81,7 @@ def audit(
         effort: "quick", "standard" or "thorough".
         seed: The seed of every random choice.
         out: A folder for the result and its report. The same call again resumes the audit, or loads it.
+        save_images: Also write the 8-bit counterexamples as PNG files, in the folder `images` inside `out`.
         n: Audit a random sample of this many images.
         split_of: A run's folder. Audit on the images that it held out, at its image size.
         minutes: Stop attacking after this long. The result is then labelled as cut short.
@@ -94,6 +101,8 @@ def audit(
     look_up("effort", effort, EFFORTS)
     require_whole(seed=seed, n=n, batch_size=batch_size)
     require_positive(n=n, minutes=minutes, batch_size=batch_size)
+    if save_images and out is None:
+        raise InputError("save_images needs a folder. Give out as well.")
     deadline = time.monotonic() + 60 * (minutes or math.inf)
     with ExitStack() as stack:
         config = AuditConfig(
@@ -110,6 +119,8 @@ def audit(
             folder = stack.enter_context(draft_folder(out, "audit", record=SUMMARY, files=files, ranks=ranks))
         with torch.inference_mode(False):
             images = _images_for(model, data, split_of).sample(n or 2**62, seed)
+        if save_images:
+            saved_images.require_png_channels(images.shape[0])
 
         options = CallOptions(mean=mean, std=std, output=output, device=device, batch_size=batch_size, scores=scores)
         adapter = stack.enter_context(adapted(model, images, options, seed))
@@ -119,18 +130,23 @@ def audit(
             behaviour=probe_behaviour(adapter, images.batch(slice(3))[0].to(adapter.device)),
             surrogates=[adapter.for_model(other, "surrogate") for other in _functions("surrogates", surrogates)],
         )
-        provenance = take_provenance(models, images, _settings(config, models, minutes))
+        locations = locate(about(model), data, folder.destination) if folder else Locations()
+        provenance = take_provenance(models, images, _settings(config, models, minutes), locations)
         if folder:
             ranks.decide(lambda: _require_same_audit(folder, provenance, tolerance(adapter, adapter.probe_scores)))
         if folder and folder.finished:
             if progress:
                 tell(f"{out} already holds this audit.")
-            return load_audit(folder.path)
-        result = assemble_result(
-            models, images, config, provenance, deadline=deadline, folder=folder, progress=progress
-        )
-        if folder:
-            ranks.decide(lambda: _publish(result, folder))
+            result = replace(load_audit(folder.path), read_images=lambda: images.pixels)
+        else:
+            result = assemble_result(
+                models, images, config, provenance, deadline=deadline, folder=folder, progress=progress
+            )
+            if folder:
+                result = replace(shareable(result), folder=folder.destination)
+                ranks.decide(lambda: _publish(result, folder))
+        if folder and save_images:
+            ranks.decide(lambda: saved_images.save_images(result, folder.destination / IMAGES, progress))
     return result
 
 
@@ -166,7 +182,7 @@ def _settings(config: AuditConfig, models: Models, minutes: float | None) -> dic
     return {
         "eps": [threat.eps for threat in reversed(config.threats)],
         "norm": config.threats[0].norm,
-        "protocol": repr(config.protocol),
+        "protocol": without_folders(repr(config.protocol)),
         "effort": config.effort,
         "seed": config.seed,
         "minutes": minutes,
@@ -184,13 +200,22 @@ def _settings(config: AuditConfig, models: Models, minutes: float | None) -> dic
 def _require_same_audit(folder: DraftFolder, provenance: Provenance, tolerance: float) -> None:
     """A folder with another audit, finished or not, is refused."""
     checkpoints = Checkpoints(folder)
-    stored = load_audit(folder.path).provenance if folder.finished else checkpoints.stored_provenance()
+    stored = _finished_provenance(folder.path) if folder.finished else checkpoints.stored_provenance()
     if stored is None:
         checkpoints.begin(provenance)
     elif changes := ", ".join(provenance.differences(stored, tolerance)):
         raise InputError(
             f"{folder.path} holds another audit (it differs in: {changes}). Choose another folder, or remove it."
         )
+
+
+def _finished_provenance(folder: Path) -> Provenance:
+    result = load_audit(folder)
+    if result.contradictions:
+        raise InputError(
+            f"The audit in {folder} has been edited. {result.contradictions[0]} Choose another folder, or remove it."
+        )
+    return result.provenance
 
 
 def _publish(result: AuditResult, folder: DraftFolder) -> None:

@@ -1,76 +1,104 @@
-"""Check a stored audit against the model, with forward passes alone."""
+"""`seawall.verify`: check an audit against its model and its data."""
 
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from seawall.auditing.provenance import weights_digest
+from seawall.auditing.config import Models
+from seawall.auditing.identity import OtherImages, find_images, require_digest
+from seawall.auditing.locations import resolve
 from seawall.auditing.result import AuditResult
+from seawall.auditing.stored_v1 import Version1Result
+from seawall.auditing.verification import Verification, check_audit, mismatch
 from seawall.data.images import ImageSet
+from seawall.data.sources import Data
 from seawall.models.adapter import CallOptions, Model, ModelAdapter, adapted
 from seawall.models.behaviour import probe_behaviour
+from seawall.models.call import LAYOUTS
 from seawall.models.foreign import is_library, runs_code
-from seawall.models.scores import predictions
-from seawall.runtime.errors import InputError
-from seawall.threats.catalogue import make_threat
+from seawall.models.score_format import AmbiguousScores
+from seawall.runtime.errors import InputError, look_up
+from seawall.runtime.progress import progress_bar
 
 
-@dataclass(frozen=True)
-class Verification:
-    """The accuracies that the stored images show on this model, and each way in which the audit says otherwise."""
+def verify(result: AuditResult, model: Model, data: Data | None = None, *, progress: bool = True) -> Verification:
+    """Check that an audit agrees with its own evidence, its data and its model, and withstands a short fresh attack.
 
-    clean_accuracy: float
-    robust_accuracy: float
-    counterexamples: int
-    problems: list[str]
+    A confirmed figure is still an upper bound: its breaks are real, but a stronger attack may find more.
+
+    Args:
+        result: What `load_audit` or `audit` returned.
+        model: The audited model. It is called with the audit's settings, and is left as it was found.
+        data: The audited data, in any form that `audit` takes. By default, the result finds its own.
+        progress: Show the fresh attack's progress on standard error.
+    """
+    if not isinstance(result, AuditResult):
+        raise InputError(f"verify takes a result, not {type(result).__name__}. Open a folder with load_audit first.")
+    try:
+        with torch.inference_mode(False):
+            result = _with_images(result, data)
+    except OtherImages as error:
+        return mismatch(result, str(error))
+    with ExitStack() as stack:
+        adapter = _as_audited(stack, model, result)
+        if adapter.classes != len(result.class_names):
+            counts = f"it has {adapter.classes} classes, and not {len(result.class_names)}"
+            return mismatch(result, f"The model's weights are not those that were audited: {counts}.")
+        first = ImageSet(result.original, result.labels).batch(slice(3))[0]
+        models = Models(adapter, probe_behaviour(adapter, first.to(adapter.device)))
+        return check_audit(models, result, stack.enter_context(progress_bar("Attacking afresh", progress)))
 
 
 def recorded_model(result: AuditResult) -> str:
     """The audited model's name, where opening it cannot run code. A result may come from anyone."""
-    source = result.provenance.model
-    if runs_code(source):
-        raise InputError(f"The audited model, {source}, can run code. If you trust it, name it again with --model.")
+    name = result.provenance.model
+    source = _found(result, result.provenance.locations.model) or name
+    if runs_code(name) or runs_code(source):
+        raise InputError(f"The audited model, {name}, can run code. If you trust it, name it again with --model.")
     if not (is_library(source) or Path(source).expanduser().is_dir()):
-        raise InputError(f"The audited model, {source}, is not here. Name it with --model.")
+        raise InputError(f"The audited model, {name}, is not here. Name it with --model.")
     return source
 
 
-def verify(result: AuditResult, model: Model) -> Verification:
-    """A confirmed figure is an upper bound: this shows that the breaks are real, not that there are no others."""
-    images, stored = ImageSet(result.original, result.labels), result.provenance
-    calling = CallOptions(*(stored.settings[key] for key in ("mean", "std", "output")))
-    with adapted(model, images, calling, result.seed) as adapter:
-        same_weights = weights_digest(adapter) == stored.weights
-        steadiness = probe_behaviour(adapter, images.batch(slice(3))[0].to(adapter.device))
-        blocks = torch.arange(len(images)).split(adapter.rows_per_run)
-        correct, broken_at = map(
-            torch.cat, zip(*(_judge(adapter, result, images, rows) for rows in blocks), strict=True)
-        )
-
-    count, standing = len(images), correct & broken_at.isinf()
-    shown = [int((correct & (broken_at > point.eps)).sum()) / count for point in result.curve]
-    claimed = [point.robust_accuracy for point in result.curve]
-    false_breaks = int((standing & ~result.robust).sum())
-    checks = {
-        "The model's weights are not those that were audited.": same_weights,
-        "The stored images are not those that were audited.": images.digest() == stored.data and count == result.images,
-        "The clean accuracy differs.": int(correct.sum()) / count == result.clean_accuracy,
-        f"{false_breaks} counterexamples are outside the threat, or are classified correctly.": not false_breaks,
-        "The robust accuracy differs.": shown == claimed and int(standing.sum()) / count == result.robust_accuracy,
-    }
-    problems = [words for words, passed in checks.items() if not passed]
-    if problems and (steadiness.randomised or steadiness.batch_dependent):
-        problems.append("The model is randomised, or depends on its batch, so no check can repeat its verdicts.")
-    return Verification(int(correct.sum()) / count, shown[-1], int((correct & ~standing).sum()), problems)
+def recorded_weights(result: AuditResult) -> str | None:
+    name: str | None = result.provenance.opened_with.get("weights")
+    source = _found(result, result.provenance.locations.weights) or name
+    if source and not Path(source).expanduser().is_file():
+        raise InputError(f"The audited weights file, {name}, is not here. Name it with --weights.")
+    return source
 
 
-def _judge(adapter: ModelAdapter, result: AuditResult, images: ImageSet, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether each clean image is classified correctly, and the least audited eps that its counterexample breaks."""
-    (origin, labels), point = images.batch(rows), result.adversarial[rows]
-    correct, withstood = (predictions(adapter.deployed(x.to(adapter.device))).cpu() == labels for x in (origin, point))
-    broken_at = torch.full((len(rows),), torch.inf, dtype=torch.float64)
-    for eps in sorted({result.eps, *(at.eps for at in result.curve if at.eps <= result.eps)}, reverse=True):
-        broken_at[~withstood & make_threat(result.norm, eps).contains(origin, point)] = eps
-    return correct, broken_at
+def _found(result: AuditResult, location: str | None) -> str | None:
+    if location and result.folder and (path := resolve(location, result.folder)).exists():
+        return str(path)
+    return None
+
+
+def _with_images(result: AuditResult, data: Data | None) -> AuditResult:
+    if data is None:
+        require_digest(result.original, result.labels, result.provenance.data)
+        return result
+    pixels = find_images(data, result.identity, result.labels, result.provenance.data)
+    return replace(result, read_images=lambda: pixels)
+
+
+def _as_audited(stack: ExitStack, model: Model, result: AuditResult) -> ModelAdapter:
+    settings = result.provenance.settings
+    look_up("layout", settings["layout"], LAYOUTS)
+    images = ImageSet(result.original, result.labels, given_as=settings["layout"])
+    options = CallOptions(
+        mean=settings["mean"],
+        std=settings["std"],
+        output=settings["output"],
+        scores=settings["scores"],
+        batch_size=settings["batch size"],
+    )
+    try:
+        return stack.enter_context(adapted(model, images, options, result.seed))
+    except AmbiguousScores:
+        if not isinstance(result, Version1Result):
+            raise
+    # That is how 0.1.0 read a single score within [0, 1].
+    return stack.enter_context(adapted(model, images, replace(options, scores="probabilities"), result.seed))

@@ -8,6 +8,7 @@ import torch
 
 from seawall.auditing.config import Models
 from seawall.auditing.fingerprint import audit_version, fingerprint
+from seawall.auditing.locations import Locations, shortened
 from seawall.data.images import ImageSet
 from seawall.models.about import about
 from seawall.models.adapter import ModelAdapter
@@ -20,8 +21,9 @@ class Provenance:
     """What was audited.
 
     Attributes:
-        model: The model as its user named it, or its type.
+        model: The model as its user named it, or its type. Of an absolute path, only the last part is kept.
         opened_with: The weights file, mean and std that it was opened with.
+        locations: The paths from the audit's folder to the model, the weights file and the data.
         parameters: How many parameters it has.
         weights: The SHA-256 of its parameters and buffers.
         data: The SHA-256 of the pixels and labels.
@@ -33,6 +35,7 @@ class Provenance:
 
     model: str
     opened_with: dict[str, Any]
+    locations: Locations
     parameters: int
     weights: str
     data: str
@@ -69,13 +72,16 @@ def weights_digest(adapter: ModelAdapter) -> str:
     return digest(adapter.guard.tensors())
 
 
-def take_provenance(models: Models, images: ImageSet, settings: dict[str, Any]) -> Provenance:
+def take_provenance(models: Models, images: ImageSet, settings: dict[str, Any], locations: Locations) -> Provenance:
     adapter, known = models.adapter, about(models.adapter.model)
     code, scores = fingerprint([adapter, *models.surrogates])
     scores += adapter.probe_scores[:4, :4].nan_to_num(0, 0, 0).flatten().tolist()
     return Provenance(
-        model=known.source or getattr(adapter.model, "__name__", type(adapter.model).__name__),
-        opened_with=known.opened_with,
+        model=shortened(known.source) or getattr(adapter.model, "__name__", type(adapter.model).__name__),
+        opened_with={
+            key: shortened(value) if isinstance(value, str) else value for key, value in known.opened_with.items()
+        },
+        locations=locations,
         parameters=sum(tensor.numel() for tensor in adapter.guard.tensors() if isinstance(tensor, torch.nn.Parameter)),
         weights=weights_digest(adapter),
         data=images.digest(),

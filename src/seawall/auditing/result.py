@@ -1,8 +1,10 @@
 """An audit's result. It holds the evidence and the record of the work, and derives every figure from them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import cattrs
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from seawall.auditing.checks import FINISHED, Check
 from seawall.auditing.evidence import Evidence, perturbed
+from seawall.auditing.identity import ImageIdentity
 from seawall.auditing.log import Stage
 from seawall.auditing.provenance import Provenance
 from seawall.auditing.statistics import binomial_interval, expected_accuracy
@@ -36,12 +39,16 @@ class CurvePoint:
         eps: The radius.
         robust_accuracy: The robust accuracy within it.
         interval: That accuracy's 95% interval.
-        float_only_breaks: The images that have a counterexample within it, but none that an 8-bit file keeps.
+        balanced_accuracy: The mean of the classes' robust accuracies.
+        breaks: The images that are classified correctly, and have a counterexample within it.
+        float_only_breaks: Those of them that have none that an 8-bit file keeps.
     """
 
     eps: float
     robust_accuracy: float
     interval: tuple[float, float]
+    balanced_accuracy: float = math.nan
+    breaks: int = 0
     float_only_breaks: int = 0
 
 
@@ -87,10 +94,16 @@ class AuditResult(AuditRecord):
     Attributes:
         evidence: Each image's label, prediction and counterexamples, as perturbations.
         read_images: Gives the audited images. A stored result reads them only when a field needs them.
+        contradictions: What a stored audit claims against its own evidence. It is empty unless a file was edited.
+        folder: The real path of the audit's folder, if it has one.
+        stored_identity: The shape and the hashes of the images, where the result was loaded without them.
     """
 
     evidence: Evidence = field(repr=False)
     read_images: Callable[[], Tensor] = field(repr=False)
+    contradictions: list[str] = field(default_factory=list)
+    folder: Path | None = None
+    stored_identity: ImageIdentity | None = field(default=None, repr=False)
 
     @property
     def threat(self) -> Threat:
@@ -145,13 +158,19 @@ class AuditResult(AuditRecord):
     @property
     def balanced_robust_accuracy(self) -> float:
         """The mean of the classes' robust accuracies."""
-        return self._balanced(len(self.curve))
+        return self.curve[-1].balanced_accuracy
 
     @cached_property
     def curve(self) -> list[CurvePoint]:
         """The figures at each eps, from the smallest up."""
         return [
-            CurvePoint(threat.eps, *self._accuracy(level), int(self.evidence.float_only(threat).sum()))
+            CurvePoint(
+                threat.eps,
+                *self._accuracy(level),
+                balanced_accuracy=self._balanced(level),
+                breaks=int((self.evidence.correct & ~self.evidence.standing(threat)).sum()),
+                float_only_breaks=int(self.evidence.float_only(threat).sum()),
+            )
             for level, threat in enumerate(self.evidence.threats, start=1)
         ]
 
@@ -227,6 +246,11 @@ class AuditResult(AuditRecord):
         return self.read_images()
 
     @cached_property
+    def identity(self) -> ImageIdentity:
+        """The images' shape and a hash of each, by which the audit knows them again."""
+        return self.stored_identity or ImageIdentity.of(self.original)
+
+    @cached_property
     def adversarial(self) -> Tensor:
         """Each image's counterexample, or else the image itself. For a randomised model, the worst point found."""
         chunks = torch.arange(self.images).split(rows_per_chunk(4 * self.original[0].numel()))
@@ -240,9 +264,27 @@ class AuditResult(AuditRecord):
             threat: A smaller one of `evidence.threats`, to get the counterexamples that lie within it.
         """
         rows = (self._example_rows if threat is None else self.evidence.example_at(threat))[images]
-        points, examples = as_floats(self.original[images]), self.evidence.examples.select(rows[rows >= 0])
-        points[rows >= 0] = perturbed(points[rows >= 0], examples.perturbations, examples.eight_bit)
+        points = as_floats(self.original[images])
+        points[rows >= 0] = self.example_images(rows[rows >= 0])
         return points
+
+    def example_images(self, rows: Tensor) -> Tensor:
+        """The images that some of the stored perturbations give.
+
+        Args:
+            rows: Places in `evidence.examples`.
+        """
+        examples = self.evidence.examples.select(rows)
+        origin = as_floats(self.original[examples.image])
+        return perturbed(origin, examples.perturbations.to(origin), examples.eight_bit)
+
+    def outcomes(self, attacked: bool = True) -> Tensor:
+        """Whether the model was right, as (images, draws). A model that is not randomised has one column.
+
+        Args:
+            attacked: Under attack at the largest eps, or else on the clean images.
+        """
+        return self._right(len(self.evidence.threats) if attacked else 0)
 
     def alone(self) -> dict[str, float]:
         """The accuracy under each attack that took on every image."""

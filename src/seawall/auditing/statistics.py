@@ -25,6 +25,18 @@ def paired_difference(first: Tensor, second: Tensor) -> tuple[float, tuple[float
     return (wins - losses) / count, (max(-1, centre - half), min(1, centre + half)), abs(centre) > half
 
 
+def expected_difference(first: Tensor, second: Tensor) -> tuple[float, tuple[float, float], bool]:
+    """As `paired_difference`, for (images, draws) tables of flags. One with a single column has no luck of draws."""
+    gains = first.double().mean(1) - second.double().mean(1)
+    padded = torch.cat([gains, torch.tensor([-1.0, 1.0])])
+    variance = float(padded.var(correction=0)) / len(padded)
+    for right in first, second:
+        if (draws := right.shape[1]) > 1:
+            variance += float(right.double().mean(0).var()) / draws + 1 / draws**2
+    centre, half = float(padded.mean()), float(ndtri(1 - LEVEL / 2)) * variance**0.5
+    return float(gains.mean()), (max(-1, centre - half), min(1, centre + half)), abs(centre) > half
+
+
 def expected_accuracy(right: Tensor) -> tuple[float, tuple[float, float]]:
     """The mean of an (images, draws) table of flags, with a 95% interval that covers the luck of both.
 

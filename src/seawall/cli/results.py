@@ -61,7 +61,7 @@ def compare(
 
     if not names:
         names = [Path(os.path.realpath(folder)).name for folder in audits]
-        names = names if len(set(names)) == len(names) else list(map(str, audits))
+        names = names if len(set(names)) == len(names) else _distinct_names(audits)
     if len(audits) < 2 or not len(names) == len(set(names)) == len(audits):
         raise InputError("Give two or more different audits and, if you name them, a different --name for each.")
     results = dict(zip(names, map(load_audit, audits), strict=True))
@@ -73,44 +73,57 @@ def compare(
         show(f"Report: {(out / 'report.html').resolve()}")
 
 
+def _distinct_names(audits: list[Path]) -> list[str]:
+    """Each folder's path from the folder that holds them all, so that no absolute path gets into a table."""
+    folders = list(map(os.path.realpath, audits))
+    return [Path(folder).relative_to(os.path.commonpath(folders)).as_posix() for folder in folders]
+
+
 def verify(
     audit: Annotated[Path, Argument(help="An audit's folder.")],
     model: Annotated[str | None, Option(help="By default the audited model, unless it can run code.")] = None,
+    data: Annotated[str | None, Option(help="The audited data. By default, found by its name or its path.")] = None,
     weights: options.Weights = None,
     backbone: options.Code = None,
     recipe: options.OwnRecipe = None,
     network: options.OwnNetwork = None,
     device: options.Device = "cpu",
 ) -> None:
-    """Check an audit's counterexamples against the model. Exits with status 3 if the figure is not confirmed."""
+    """Check an audit against its model, and attack it afresh. Exits with status 3 if the figure is not confirmed."""
     from seawall.api.load import load
-    from seawall.api.verify import recorded_model, verify
+    from seawall.api.verify import recorded_model, recorded_weights, verify
     from seawall.auditing.stored import load_audit
-    from seawall.report import wording
+    from seawall.report import terminal, wording
 
     result = load_audit(audit)
     stored = result.provenance.opened_with
-    weights = weights or stored.get("weights")
     opened = load(
         model or recorded_model(result),
         device,
-        weights=weights,
+        weights=weights or recorded_weights(result),
         mean=stored.get("mean"),
         std=stored.get("std"),
         backbone=backbone,
         recipe=recipe,
         network=network,
     )
-    found = verify(result, opened)
-    rows = [
-        ("clean", wording.percent(result.clean_accuracy), wording.percent(found.clean_accuracy)),
-        (f"robust, {wording.threat(result)}", *map(wording.percent, (result.robust_accuracy, found.robust_accuracy))),
-    ]
-    print_table(("", "the audit", "this check"), rows)
+    found = verify(result, opened, data)
+    if found.curve:
+        table = terminal.verification_table(result, found)
+        print_table(table.header, table.rows)
     if found.problems:
-        show("\n- ".join(["\nNot confirmed.", *found.problems]))
+        verdict = "Not confirmed."
+    elif result.draws:
+        verdict = f"Confirmed, and {wording.standing(result)}: new draws give the audit's expected accuracies."
+    else:
+        verdict = (
+            f"Confirmed, and {wording.standing(result)}: all {found.counterexamples:,} counterexamples are within the "
+            "threat, and are misclassified."
+        )
+    show("\n- ".join([f"\n{verdict}", *found.problems, *found.notes]))
+    show("\n- ".join(["\nNot checked:", *found.not_checked]))
+    if found.problems:
         raise Exit(NOT_CONFIRMED)
-    show(f"\nConfirmed: all {found.counterexamples:,} counterexamples are within the threat, and are misclassified.")
 
 
 def export(

@@ -16,6 +16,10 @@ KINDS = {"logits": False, "probabilities": True}
 SQUASHING = {"sigmoid", "sigmoid_", "special_expit", "softmax"}
 
 
+class AmbiguousScores(InputError):
+    """A single score could be a logit or a probability."""
+
+
 def probe_images(shape: tuple[int, ...]) -> Tensor:
     """Twelve images: noise, smooth patches and black, each with its negative."""
     generator = stream(0)
@@ -57,7 +61,7 @@ def find_format(call: ModelCall, probe: Tensor, raw: Tensor, given: str | None) 
         # Logits with a large offset also have a sum that hardly varies, but none of them comes near 0.
         return ScoreFormat(bool(summed and (bounded or raw.min() < raw.mean() / 2)))
     if bounded and not _ends_in_sigmoid(call, probe):
-        raise InputError(
+        raise AmbiguousScores(
             "The model gives one score, which stays within [0, 1]. Is it a probability, with class 1 above 0.5, or a "
             'logit, with class 1 above 0? Pass scores="probabilities" or scores="logits" (--scores).'
         )

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from itertools import combinations
 from pathlib import Path
 
-import torch
-
+from seawall.auditing.identity import is_renumbering
 from seawall.auditing.result import AuditResult
-from seawall.auditing.statistics import paired_difference
-from seawall.data.images import as_floats
+from seawall.auditing.statistics import expected_difference, paired_difference
 from seawall.report import wording
 from seawall.report.pages import comparison_page
 from seawall.report.sections import FindSection
@@ -20,6 +18,9 @@ FILES = ("report.html", *(f"{stem}.{suffix}" for stem in ("models", "differences
 
 
 def require_comparable(results: Mapping[str, AuditResult]) -> None:
+    for name, result in results.items():
+        if result.contradictions:
+            raise InputError(f"{name} cannot be compared, because it was edited. {' '.join(result.contradictions)}")
     (first_name, first), *others = results.items()
     for name, result in others:
         if (result.norm, result.eps) != (first.norm, first.eps):
@@ -33,29 +34,31 @@ def require_comparable(results: Mapping[str, AuditResult]) -> None:
 
 def _same_images(first: AuditResult, second: AuditResult) -> bool:
     """Two models may number the same classes differently."""
-    if first.provenance.data == second.provenance.data:
-        return True
-    if first.original.shape != second.original.shape:
-        return False
-    pairs = torch.stack([first.labels, second.labels]).unique(dim=1)
-    chunks = zip(first.original.split(256), second.original.split(256), strict=True)
-    return all(len(row.unique()) == len(row) for row in pairs) and all(
-        torch.allclose(as_floats(ours).float(), as_floats(theirs).float(), rtol=0, atol=1e-6) for ours, theirs in chunks
-    )
+    return first.identity.same_images(second.identity) and is_renumbering(first.labels, second.labels)
 
 
 def overview(results: Mapping[str, AuditResult]) -> Table:
     first = next(iter(results.values()))
     rows = [
         (
-            *(name, wording.percent(result.clean_accuracy), wording.percent(result.robust_accuracy)),
-            *(wording.span(result.interval), wording.standing(result), _attacks(result)),
-            *(f"{result.provenance.parameters:,}", f"{1000 * result.seconds_per_image:.3g}"),
+            name,
+            wording.percent(result.clean_accuracy),
+            wording.percent(result.robust_accuracy),
+            wording.span(result.interval),
+            wording.standing(result),
+            _attacks(result),
+            f"{result.provenance.parameters:,}",
+            f"{1000 * result.seconds_per_image:.3g}",
+            wording.percent(result.balanced_clean_accuracy),
+            wording.percent(result.balanced_robust_accuracy),
         )
         for name, result in results.items()
     ]
     header = "model", "clean", "robust", "95% interval", "figure", "audit", "parameters", "ms an image"
-    return Table(header, rows, f"{wording.threat(first)} on the same {first.images:,} images.")
+    caption = f"{wording.threat(first)} on the same {first.images:,} images."
+    if randomised := [name for name, result in results.items() if result.draws]:
+        caption += f" The figures of a randomised model are expected accuracies: {', '.join(randomised)}."
+    return Table((*header, "balanced clean", "balanced robust"), rows, caption)
 
 
 def _attacks(result: AuditResult) -> str:
@@ -66,9 +69,14 @@ def differences(results: Mapping[str, AuditResult]) -> Table:
     rows = []
     ranked = sorted(results.items(), key=lambda item: -item[1].robust_accuracy)
     for (name, result), (other_name, other) in combinations(ranked, 2):
-        difference, interval, real = paired_difference(result.robust, other.robust)
+        if result.draws or other.draws:
+            difference, interval, real = expected_difference(result.outcomes(), other.outcomes())
+        else:
+            difference, interval, real = paired_difference(result.robust, other.robust)
         verdict = "beyond noise" if real else "within noise"
-        if not (result.reliable and other.reliable):
+        if result.cut_short or other.cut_short:
+            verdict += ", but an audit was cut short"
+        elif not (result.reliable and other.reliable):
             verdict += ", but a figure is not reliable"
         elif _attacks(result) != _attacks(other):
             verdict += ", but the audits differ in strength"
@@ -83,17 +91,22 @@ def comparison_tables(results: Mapping[str, AuditResult]) -> dict[str, Table]:
 
 
 def comparison_files(
-    results: Mapping[str, AuditResult], title: str, find_section: FindSection, note: str = ""
+    results: Mapping[str, AuditResult], title: str, find_section: FindSection, note: str = "", with_images: bool = True
 ) -> dict[str, str]:
     """The name and the content of each file. `FILES` must cover the names."""
     tables = comparison_tables(results)
     files = {name: text for stem, table in tables.items() for name, text in table.files(stem).items()}
-    return files | {"report.html": comparison_page(title, results, list(tables.values()), find_section, note)}
+    return files | {
+        "report.html": comparison_page(title, results, list(tables.values()), find_section, note, with_images)
+    }
 
 
 def write_comparison(results: Mapping[str, AuditResult], out: Path, title: str, find_section: FindSection) -> None:
-    """A comparison that was interrupted can be written again. A finished one is never replaced."""
+    """A comparison that was interrupted can be written again. A finished one is never replaced.
+
+    It needs no data, and shows none of the images.
+    """
     with output_folder(out, "comparison", files=FILES) as folder:
-        for name, content in comparison_files(results, title, find_section).items():
+        for name, content in comparison_files(results, title, find_section, with_images=False).items():
             folder.write(name, content)
         folder.finish()

@@ -2,7 +2,6 @@
 
 import io
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from PIL import Image
@@ -10,9 +9,7 @@ from torch import Tensor
 
 from seawall.auditing.result import AuditResult
 from seawall.data.images import as_floats
-from seawall.report.tables import Table
-from seawall.runtime import storage
-from seawall.runtime.errors import InputError
+from seawall.threats.threat import Threat
 
 SHOWN = 12
 
@@ -22,6 +19,7 @@ class Example:
     index: int
     label: str
     wrong_label: str
+    eight_bit: bool
     image: bytes
     perturbation: bytes
     adversarial: bytes
@@ -35,37 +33,40 @@ def as_png(pixels: Tensor) -> bytes:
     return file.getvalue()
 
 
-def examples(result: AuditResult) -> list[Example]:
-    """The first break of each class, then the second of each, and so on."""
-    broken = result.broken.nonzero()[:, 0]
-    labels = result.labels[broken]
+def galleries(result: AuditResult) -> dict[float, list[Example]]:
+    """Some counterexamples for each eps that has any. The radii share one allowance of pictures."""
+    evidence = result.evidence
+    threats = [threat for threat, point in zip(evidence.threats, result.curve, strict=True) if point.breaks]
+    return {threat.eps: _examples(result, threat, max(1, SHOWN // len(threats))) for threat in threats}
+
+
+def answer_name(result: AuditResult, predicted: int) -> str:
+    return result.class_names[predicted] if predicted >= 0 else "NaN scores"
+
+
+def _examples(result: AuditResult, threat: Threat, count: int) -> list[Example]:
+    """The first break of each class, then the second of each, and so on. The 8-bit ones come first."""
+    evidence = result.evidence
+    broken = evidence.correct & ~evidence.standing(threat)
+    rows, labels = evidence.example_at(threat)[broken], evidence.labels[broken]
     turn = torch.zeros_like(labels)
     for label in labels.unique():
         turn[labels == label] = torch.arange(int((labels == label).sum()))
-    return [_example(result, index) for index in broken[turn.argsort(stable=True)[:SHOWN]].tolist()]
+    turn[~evidence.examples.eight_bit[rows]] += len(rows)
+    return [_example(result, row) for row in rows[turn.argsort(stable=True)[:count]]]
 
 
-def save_images(result: AuditResult, folder: Path) -> int:
-    """Write the counterexamples that an 8-bit file keeps whole, in a folder for each true class. Returns how many."""
-    if result.adversarial.shape[1] not in (1, 3):
-        raise InputError("Only images with 1 or 3 channels can be saved as PNG.")
-    rows = []
-    for index in (result.broken & result.eight_bit).nonzero()[:, 0].tolist():
-        label, predicted = int(result.labels[index]), int(result.adversarial_predictions[index])
-        # Numbers alone, since a class's name may be no name for a file.
-        file = f"{label}/{index}.png"
-        storage.write_atomically(folder / file, as_png(result.adversarial[index]))
-        rows.append((file, result.class_names[label], result.class_names[predicted] if predicted >= 0 else ""))
-    storage.write_atomically(folder / "index.csv", Table(("file", "class", "classified as"), rows).csv())
-    return len(rows)
-
-
-def _example(result: AuditResult, index: int) -> Example:
-    image, adversarial = as_floats(result.original[index]), result.adversarial[index]
-    change, predicted = adversarial - image, int(result.adversarial_predictions[index])
+def _example(result: AuditResult, row: Tensor) -> Example:
+    examples = result.evidence.examples
+    index = int(examples.image[row])
+    image, adversarial = as_floats(result.original[index]), result.example_images(row[None])[0]
+    change = adversarial - image
     return Example(
-        index,
-        result.class_names[int(result.labels[index])],
-        result.class_names[predicted] if predicted >= 0 else "NaN scores",
-        *map(as_png, (image, 0.5 + change / (2 * change.abs().max().clamp_min(1e-12)), adversarial)),
+        index=index,
+        label=result.class_names[int(result.labels[index])],
+        wrong_label=answer_name(result, int(examples.predictions[row])),
+        eight_bit=bool(examples.eight_bit[row]),
+        image=as_png(image),
+        perturbation=as_png(0.5 + change / (2 * change.abs().max().clamp_min(1e-12))),
+        adversarial=as_png(adversarial),
     )

@@ -24,13 +24,18 @@ class ClassRow:
 
 
 def audit_page(result: AuditResult, find_section: FindSection) -> str:
-    return _render("audit.html", audit=_view(result, find_section))
+    return _render("audit.html", audit=_view(result, find_section, with_images=True))
 
 
 def comparison_page(
-    title: str, results: Mapping[str, AuditResult], tables: list[Table], find_section: FindSection, note: str = ""
+    title: str,
+    results: Mapping[str, AuditResult],
+    tables: list[Table],
+    find_section: FindSection,
+    note: str,
+    with_images: bool,
 ) -> str:
-    views = {name: _view(result, find_section) for name, result in results.items()}
+    views = {name: _view(result, find_section, with_images) for name, result in results.items()}
     return _render("comparison.html", title=title, audits=views, tables=tables, note=note)
 
 
@@ -52,13 +57,13 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _view(result: AuditResult, find_section: FindSection) -> dict[str, Any]:
+def _view(result: AuditResult, find_section: FindSection, with_images: bool) -> dict[str, Any]:
     classes = _class_rows(result)
     return {
         "result": result,
         "classes": classes if len(classes) <= MOST_CLASSES_SHOWN else _weakest(classes),
         "class_count": len(classes),
-        "examples": gallery.examples(result),
+        "galleries": gallery.galleries(result) if with_images else None,
         "plots": _plots(result) if result.details or len(result.curve) > 1 else {},
         "sections": [
             _section(found, details) for name, details in result.details.items() if (found := find_section(name))
@@ -81,9 +86,9 @@ def _weakest(classes: list[ClassRow]) -> list[ClassRow]:
 
 
 def _class_rows(result: AuditResult) -> list[ClassRow]:
-    groups = result.labels, result.labels[result.clean_predictions == result.labels], result.labels[result.robust]
-    counts = (labels.bincount(minlength=len(result.class_names)).tolist() for labels in groups)
-    rows = zip(result.class_names, *counts, strict=True)
+    shares = [result.outcomes(attacked).double().mean(1) for attacked in (False, True)]
+    sums = (result.labels.bincount(weights, len(result.class_names)).tolist() for weights in (None, *shares))
+    rows = zip(result.class_names, *sums, strict=True)
     return [ClassRow(name, total, clean / total, robust / total) for name, total, clean, robust in rows if total]
 
 
@@ -93,7 +98,7 @@ def _plots(result: AuditResult) -> dict[str, bytes]:
     figures = {}
     if len(result.curve) > 1:
         figures["curve"], (axes,) = plots.canvas()
-        clean = [CurvePoint(0, result.clean_accuracy, result.clean_interval)] * (result.curve[0].eps > 0)
+        clean = [CurvePoint(0, result.clean_accuracy, result.clean_interval)] if result.curve[0].eps > 0 else []
         plots.draw_curves(axes, {"": clean + result.curve}, f"{result.threat.title} eps, in pixel units")
     if metrics := result.details.get("training"):
         figures["training"], panels = plots.canvas(2)
