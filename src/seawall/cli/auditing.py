@@ -57,9 +57,16 @@ def audit(
         raise InputError(f"--fail-under takes a share between 0 and 1, such as 0.5, not {fail_under:g}.")
     job = partial(
         _audit,
-        *(Opening(model, weights, mean, std, size, backbone, recipe, network), surrogate or [], device),
-        *(data, _radii(eps), norm, effort, seed),
+        Opening(model, weights, mean, std, size, backbone, recipe, network),
+        surrogate or [],
+        device,
+        data=data,
+        eps=_radii(eps),
+        norm=norm,
+        effort=effort,
+        seed=seed,
         out=out,
+        save_images=save_images,
         n=n,
         split_of=split_of,
         minutes=minutes,
@@ -71,8 +78,6 @@ def audit(
     if not options.run_on(devices, job):
         return
     result = load_audit(out)
-    if save_images:
-        _save_images(result, out / "images")
     if as_json:
         show(json.dumps(result.summary(), indent=1))
     else:
@@ -81,19 +86,10 @@ def audit(
         raise Exit(TOO_LOW if result.robust_accuracy < fail_under else UNRELIABLE)
 
 
-def _audit(model: Opening, surrogates: list[str], device: str | None, *arguments: Any, **named: Any) -> None:
+def _audit(model: Opening, surrogates: list[str], device: str | None, **named: Any) -> None:
     from seawall.api.audit import audit
 
-    audit(model.open(device), *arguments, surrogates=[Opening(name).open(device) for name in surrogates], **named)
-
-
-def _save_images(result: "AuditResult", folder: Path) -> None:
-    from seawall.report.gallery import save_images
-    from seawall.runtime.progress import tell
-
-    tell(f"Saved {save_images(result, folder):,} counterexamples in {folder}.")
-    if result.float_only_breaks:
-        tell(f"{result.float_only_breaks:,} more need float pixels, and are only in examples.safetensors.")
+    audit(model.open(device), surrogates=[Opening(name).open(device) for name in surrogates], **named)
 
 
 def _radii(texts: list[str]) -> list[str]:
@@ -103,21 +99,12 @@ def _radii(texts: list[str]) -> list[str]:
 
 
 def _print_result(result: "AuditResult", out: Path) -> None:
-    from seawall.report import wording
+    from seawall.report import terminal, wording
 
-    rows = [("clean", wording.percent(result.clean_accuracy), wording.span(result.clean_interval))]
-    for point in result.curve:
-        name = f"robust, {result.threat.title} {wording.radius(point.eps)}"
-        rows.append((name, wording.percent(point.robust_accuracy), wording.span(point.interval)))
-    if backbone := result.details.get("backbone"):
-        rows.append(
-            (
-                "robust, the backbone alone",
-                wording.percent(backbone["robust_accuracy"]),
-                wording.span(backbone["interval"]),
-            )
-        )
-    print_table((f"{result.images:,} images", "accuracy", "95% interval"), rows)
+    for table in terminal.audit_tables(result):
+        print_table(table.header, table.rows, table.caption)
+    for check in result.checks:
+        show(terminal.check_line(check))
     show(f"\nThe figure is {wording.standing(result)}. The audit took {wording.duration(result.seconds)}.")
     for finding in result.findings:
         show(f"- {finding}")
