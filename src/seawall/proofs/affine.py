@@ -15,6 +15,8 @@ from torch.nn import functional
 from torch.nn.grad import conv2d_input
 
 ROUNDOFF = 2.0**-24
+# These cover the prover's own rounding, in float64, many times over.
+SPARE_OPERATIONS = 2
 # Covers the terms that underflow, or that a device flushes to zero.
 UNDERFLOW = 1e-30
 
@@ -28,8 +30,8 @@ class Interval(NamedTuple):
 
 
 def rounding_of(operations: int) -> float:
-    """The relative error after so many float32 operations. Two more cover the prover's own rounding, in float64."""
-    return math.expm1((operations + 2) * ROUNDOFF)
+    """The relative error after so many float32 operations."""
+    return math.expm1((operations + SPARE_OPERATIONS) * ROUNDOFF)
 
 
 class Affine(ABC):
@@ -143,7 +145,14 @@ class Dense(Affine):
 
     def __init__(self, weight: Tensor, offset: Tensor, operand_rounding: float) -> None:
         super().__init__(offset, rounding_of(weight.shape[1] + 3) + operand_rounding, weight.shape[1])
-        self.weight, self.absolute = weight, weight.abs()
+        self.weight, self.absolute, self.operand_rounding = weight, weight.abs(), operand_rounding
+
+    def error(self, *inputs: Interval) -> Tensor:
+        # Adding a zero rounds nothing, and most ReLUs are off. For a wide layer, that is most of the margin.
+        sizes = inputs[0].size().reshape(-1, self.weight.shape[1])
+        terms = (sizes != 0).sum(1, keepdim=True).to(sizes.dtype)
+        rounding = ((terms + 3 + SPARE_OPERATIONS) * ROUNDOFF).expm1() + self.operand_rounding
+        return self.magnitude((rounding * sizes).view(len(inputs[0].lower), -1)) + self.offset_error
 
     def linear(self, *inputs: Tensor) -> Tensor:
         return _times(inputs[0], self.weight.T)

@@ -10,19 +10,19 @@ from seawall.proofs.reduced import Objective, ReducedNetwork
 from seawall.proofs.relaxation import Optimum, Relaxation, Schedule, confirm
 
 ROOT = Schedule(steps=60, slope_rate=0.3, multiplier_rate=0.0, decay=0.95)
-BRANCH = Schedule(steps=8, slope_rate=0.1, multiplier_rate=0.3, decay=0.9)
+BRANCH = Schedule(steps=4, slope_rate=0.06, multiplier_rate=0.15, decay=0.8)
 # For a branch with no ReLU left to split. Its bound is a linear program's, which only better multipliers can reach.
 LEAF = Schedule(steps=300, slope_rate=0.0, multiplier_rate=0.5, decay=0.98)
 MOST_BYTES = 2**29
 BRANCH_BYTES = 400  # of Python's own, for each branch
-MODE = {"score": 0, "init": 1, "k": 0}
+# A ReLU is scored by the gap under its upper line: this share at the minimiser, and the rest where it is widest.
+LOCAL_SHARE = 0.7
 
 
 class _Branch(NamedTuple):
     bound: float
     slot: int  # its row in the tree's tables
     unit: int  # to split next
-    multipliers: list[float]  # that give its two children its own bound
 
 
 class Tree:
@@ -38,8 +38,8 @@ class Tree:
         self.parameters = torch.empty(capacity, network.units, dtype=torch.float16, device=device)
         self.splits = torch.empty(capacity, network.units, dtype=torch.int8, device=device)
         self.slots_used, self.free_slots = 0, list[int]()
-        # The rivals and the minimisers of the last batch's open branches, lowest first.
-        self.promising = self._indices([]), network.single.image[:0]
+        # The rivals, bounds and minimisers of the last batch's open branches, lowest first.
+        self.promising = self._indices([]), self.single_margins.bias[:0], network.single.image[:0]
 
     @property
     def is_open(self) -> bool:
@@ -74,8 +74,7 @@ class Tree:
         self.free_slots += [parent.slot for parent in parents]
         chosen = self._indices([parent.unit for parent in parents] * 2)[None]
         signs = parameters.new_tensor([1.0, -1.0]).repeat_interleave(len(parents))
-        multipliers = parameters.new_tensor([parent.multipliers for parent in parents]).T.flatten()
-        parameters.scatter_(0, chosen, multipliers[None])
+        parameters.scatter_(0, chosen, 0.0)
         self._bound(self._indices(rivals * 2), parameters, splits.scatter_(0, chosen, signs[None]), BRANCH)
 
     def _bound(self, rivals: Tensor, parameters: Tensor, splits: Tensor, schedule: Schedule) -> None:
@@ -91,7 +90,7 @@ class Tree:
             is_open[hopeful] = ~(confirm(self.network, margins, *parts) > 0)
         lowest = optimum.bound.argsort(stable=True)
         lowest = lowest[is_open[lowest]]
-        self.promising = rivals[lowest], optimum.minimiser[lowest]
+        self.promising = rivals[lowest], optimum.bound[lowest], optimum.minimiser[lowest]
         is_stuck = is_open & (is_leaf | ~optimum.bound.isfinite())
         self._queue(rivals, is_open & ~is_stuck, relaxation, optimum)
         for rival in rivals[is_stuck].unique().tolist():
@@ -104,13 +103,13 @@ class Tree:
             for rival in rivals[rows].unique().tolist():
                 self._abandon(rival)
             return
-        units, multipliers = _choose_splits(relaxation, optimum)
+        units = _choose_splits(relaxation, optimum)
         slots = [self._take_slot() for _ in range(len(rows))]
-        self.parameters[self._indices(slots)] = optimum.parameters.T[rows].clamp(-6e4, 6e4).half()
+        self.parameters[self._indices(slots)] = optimum.parameters.T[rows].half()
         self.splits[self._indices(slots)] = relaxation.splits.T[rows].to(torch.int8)
-        columns = (each[rows].tolist() for each in (rivals, optimum.bound, units, multipliers))
-        for slot, rival, bound, unit, pair in zip(slots, *columns, strict=True):
-            heapq.heappush(self.queues[rival], _Branch(bound, slot, unit, pair))
+        columns = (each[rows].tolist() for each in (rivals, optimum.bound, units))
+        for slot, rival, bound, unit in zip(slots, *columns, strict=True):
+            heapq.heappush(self.queues[rival], _Branch(bound, slot, unit))
 
     def _take_slot(self) -> int:
         if self.free_slots:
@@ -124,13 +123,11 @@ class Tree:
         self.queues[rival] = []
 
 
-def _choose_splits(relaxation: Relaxation, optimum: Optimum) -> tuple[Tensor, Tensor]:
-    """For each branch, the ReLU whose upper line costs its bound the most, and its children's first multipliers."""
+def _choose_splits(relaxation: Relaxation, optimum: Optimum) -> Tensor:
+    """For each branch, the ReLU whose upper line costs its bound the most."""
     evaluation, (lower, upper) = relaxation.evaluate(optimum.parameters), relaxation.network.inputs
     weight = (-evaluation.coefficients).relu_()
     inputs = optimum.inputs.clamp(lower, upper)
     gap = relaxation.upper_offset.addcmul(relaxation.upper_slope, inputs) - inputs.relu()
-    scores = weight * torch.lerp(relaxation.upper_offset, gap, MODE["score"])
-    units = scores.nan_to_num_(0, 0, 0).relu_().add_(1e-30).mul_(relaxation.is_free).max(0, keepdim=True).indices
-    coefficient, slope = (each.gather(0, units)[0] for each in (evaluation.coefficients, evaluation.slopes))
-    return units[0], MODE["init"] * torch.stack([coefficient * (1 - slope), coefficient * slope], 1)
+    scores = weight * torch.lerp(relaxation.upper_offset, gap, LOCAL_SHARE)
+    return scores.nan_to_num_(0, 0, 0).relu_().add_(1e-30).mul_(relaxation.is_free).max(0).indices

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from seawall.proofs.reduced import Objective, ReducedNetwork
 
+# Branches are stored in float16.
+LARGEST_MULTIPLIER = 2.0**15
 MOMENTUM, SQUARES_MOMENTUM = 0.8, 0.99
 
 
@@ -54,10 +56,7 @@ class Relaxation:
         self.is_free = network.is_relu * whole
         self.fixed_lower_slope = lines.lower_slope * (1 - network.is_relu) + active
         self.upper_slope, self.upper_offset = active.addcmul(lines.upper_slope, whole), lines.upper_offset * whole
-        # A negative multiplier applies the other end of the split input's interval. It lets a branch start from
-        # exactly its parent's bound.
-        self.reach = active * network.inputs.upper + (self.splits - active) * network.inputs.lower
-        self.least, self.most = self.is_split * -1e30, self.is_split * 1e30 + 1
+        self.most = self.is_split * LARGEST_MULTIPLIER + whole
 
     def first_parameters(self) -> Tensor:
         return (self.network.lines.lower_slope * self.is_free).expand(-1, len(self.objective.bias)).contiguous()
@@ -66,7 +65,7 @@ class Relaxation:
         network, weights = self.network, self.objective.weights.clone()
         coefficients = weights[network.pixels :]
         below, slopes = torch.empty_like(parameters), self.fixed_lower_slope.addcmul(self.is_free, parameters)
-        bound = self.objective.bias + parameters.clamp(max=0).mul_(self.reach).sum(0)
+        bound = self.objective.bias.clone()
         for layer in reversed(network.layers):
             units = layer.units
             torch.sign(coefficients[units], out=below[units]).relu_()
@@ -102,11 +101,10 @@ class Relaxation:
             inputs = self.inputs_at(evaluation)
             mean_inputs.lerp_(inputs, 2 / (step + 1))
             gradient = evaluation.coefficients.relu().mul_(self.is_free).sub_(self.splits).mul_(inputs)
-            gradient.addcmul_(parameters.clamp(max=0).sign_(), self.reach, value=-1)
             mean.lerp_(gradient, 1 - MOMENTUM)
             squares.lerp_(gradient.square_(), 1 - SQUARES_MOMENTUM)
             size = schedule.decay ** (step - 1) * (1 - SQUARES_MOMENTUM**step) ** 0.5 / (1 - MOMENTUM**step)
-            parameters.addcmul_(squares.rsqrt().mul_(mean), rates, value=size).clamp_(self.least, self.most)
+            parameters.addcmul_(squares.rsqrt().mul_(mean), rates, value=size).relu_().clamp_(max=self.most)
             evaluation = self.evaluate(parameters)
             minimiser.lerp_(evaluation.minimiser, 2 / (step + 2))
             kept.lerp_(parameters, (evaluation.bound > best).to(kept.dtype))
@@ -120,7 +118,7 @@ def confirm(
     """The bound in float64, which is what a proof rests on. Without parameters, it is CROWN's."""
     relaxation = Relaxation(network, objective, splits)
     given = relaxation.first_parameters() if parameters is None else parameters.double()
-    bound = relaxation.evaluate(given.clamp(relaxation.least, relaxation.most)).bound
+    bound = relaxation.evaluate(given.relu().clamp(max=relaxation.most)).bound
     return bound.nan_to_num(nan=-torch.inf, posinf=-torch.inf, neginf=-torch.inf)
 
 

@@ -6,19 +6,21 @@ import torch
 from torch import Tensor
 
 from seawall.proofs.branching import Tree
-from seawall.proofs.crown import MOST_COEFFICIENTS, Reducer, Reduction
+from seawall.proofs.crown import MOST_COEFFICIENTS, Reducer
+from seawall.proofs.descent import descend
 from seawall.proofs.graph import Graph
 from seawall.proofs.intervals import interval_margins
 from seawall.proofs.reduced import Objective, ReducedNetwork
 from seawall.proofs.relaxation import Schedule
-from seawall.runtime.rows import where_rows
+from seawall.runtime.rows import per_row
 from seawall.threats.threat import Threat
 
 TIGHTENING = Schedule(steps=8, slope_rate=0.4, multiplier_rate=0.0, decay=0.8)
-# The attack runs after every so many batches of branches, from the lowest few of them.
-ATTACK_PERIOD, ATTACK_STARTS = 4, 32
-# Its step sizes, as shares of eps.
-ATTACK_STEPS = tuple(0.5 * 0.85**step for step in range(20))
+# The attack starts from the lowest few branches of a batch. It runs after every few batches while its nearest miss is
+# small beside the lowest bound, and seldom otherwise.
+ATTACK_STARTS, NEAR_MISS, NEAR_PERIOD, FAR_PERIOD = 32, 0.1, 3, 40
+# The later starts are drawn towards the nearest miss, and keep these shares of their distance and of their steps.
+REACHES = torch.logspace(1, -1.3, ATTACK_STARTS).clamp(max=1)
 KEPT_STARTS = 8
 
 
@@ -51,42 +53,50 @@ class ImageSearch:
                 return
             self.proved[rivals] = reduction.least > 0
         assert reduction is not None
-        order = torch.arange(len(rivals), device=rivals.device) if keep_order else reduction.least.argsort(stable=True)
-        yield from self._branch(reduction, rivals, order[~self.proved[rivals[order]]])
+        still_open = (~self.proved[rivals]).nonzero()[:, 0]
+        if len(still_open):
+            yield from self._branch(
+                reduction.network, reduction.margins.select(still_open), rivals[still_open], keep_order
+            )
 
-    def _branch(self, reduction: Reduction, rivals: Tensor, order: Tensor) -> Iterator[None]:
-        tree, rivals = Tree(reduction.network, reduction.margins.select(order)), rivals[order]
-        steps = 0
+    def _branch(self, network: ReducedNetwork, margins: Objective, rivals: Tensor, keep_order: bool) -> Iterator[None]:
+        if not keep_order:
+            misses = []
+            for some in torch.arange(len(rivals), device=rivals.device).split(network.batch_size):
+                yield
+                starts = self.image.float().expand(len(some), *self.image.shape[1:])
+                misses.append(self._attack(network, margins.select(some), rivals[some], starts))
+            order = torch.cat(misses).argsort(stable=True)
+            margins, rivals = margins.select(order), rivals[order]
+        tree, since_attack = Tree(network, margins), FAR_PERIOD
         while tree.is_open and self.counterexample is None:
             yield
             tree.step()
             self.proved[rivals[tree.proved()]], self.branches = True, tree.visited
-            which, minimisers = (each[:ATTACK_STARTS] for each in tree.promising)
-            if len(which) and (steps % ATTACK_PERIOD == 0 or not tree.is_open):
-                margins, points = descend(reduction.network.single, tree.single_margins.select(which), minimisers)
-                self._keep(margins, points, rivals[which])
-            steps += 1
+            which, bounds, minimisers = (each[:ATTACK_STARTS] for each in tree.promising)
+            since_attack += 1
+            if len(which) and (since_attack >= self._attack_period(rivals[which[0]], bounds[0]) or not tree.is_open):
+                self._attack(network, margins.select(which), rivals[which], minimisers)
+                since_attack = 0
 
-    def _keep(self, margins: Tensor, points: Tensor, rivals: Tensor) -> None:
-        if len(wrong := points[margins <= 0]):
+    def _attack_period(self, rival: Tensor, bound: Tensor) -> int:
+        is_near = (self.start_rivals == rival) & (self._start_margins < -NEAR_MISS * bound)
+        return NEAR_PERIOD if is_near.any() else FAR_PERIOD
+
+    def _attack(self, network: ReducedNetwork, margins: Objective, rivals: Tensor, starts: Tensor) -> Tensor:
+        """Gives each row's lowest margin."""
+        reaches = starts.new_ones(len(starts))
+        if len(self.starts):
+            reaches = torch.where(
+                rivals == self.start_rivals[0], REACHES[torch.arange(len(starts)) % ATTACK_STARTS].to(starts.device), 1
+            )
+            starts = torch.lerp(self.starts[:1], starts, per_row(reaches, starts))
+        lowest, points = descend(network.single, margins.float(), starts, reaches)
+        if len(wrong := points[lowest <= 0]):
             broken = wrong[torch.isin(self.predict(wrong), rivals) & self.threat.contains(self.image, wrong)]
-            self.counterexample = broken[0] if len(broken) else None
-        margins = torch.cat([self._start_margins, margins])
-        best = margins.argsort(stable=True)[:KEPT_STARTS]
-        self._start_margins = margins[best]
-        self.starts, self.start_rivals = (
-            torch.cat([self.starts, points])[best],
-            torch.cat([self.start_rivals, rivals])[best],
-        )
-
-
-def descend(network: ReducedNetwork, margins: Objective, points: Tensor) -> tuple[Tensor, Tensor]:
-    """Projected gradient descent on the reduced network. Gives each row's lowest margin, and its point."""
-    threat, origin = network.threat, network.image.expand_as(points)
-    best = points = threat.project(origin, points.nan_to_num().contiguous())
-    lowest = torch.full_like(margins.bias, torch.inf)
-    for share in (*ATTACK_STEPS, 0.0):
-        value, gradient = network.value_and_gradient(margins, points)
-        best, lowest = where_rows(value < lowest, points, best), torch.fmin(value, lowest)
-        points = threat.project(origin, points + share * threat.eps * threat.direction(-gradient.contiguous(), points))
-    return lowest, best
+            self.counterexample = broken[0] if len(broken) else self.counterexample
+        known = torch.cat([self._start_margins, lowest])
+        best = known.argsort(stable=True)[:KEPT_STARTS]
+        self._start_margins, self.starts = known[best], torch.cat([self.starts, points])[best]
+        self.start_rivals = torch.cat([self.start_rivals, rivals])[best]
+        return lowest
