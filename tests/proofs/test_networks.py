@@ -21,14 +21,14 @@ from seawall.proofs.prover import Prover
 from seawall.proofs.tracing import record
 from seawall.threats.linf import Linf
 
-SHAPE = 1, 8, 8
+SHAPE = 1, 9, 9
 CODE = torch.tensor([[1.0, 1, 1], [1, -1, -1], [-1, 1, -1]])
 
 
 def network(name, outputs=3, width=0.125):
     body = make_network(name, SHAPE, outputs, width)
     initialise(body)
-    return nn.Sequential(Normalise(0.3, 0.4), body)
+    return nn.Sequential(Normalise(0.3, 0.4), body.to(memory_format=torch.channels_last))
 
 
 def sodef(field="sine", solver="fitted"):

@@ -12,7 +12,7 @@ from seawall.proofs.relaxation import Optimum, Relaxation, Schedule, confirm
 ROOT = Schedule(steps=60, slope_rate=0.3, multiplier_rate=0.0, decay=0.95)
 BRANCH = Schedule(steps=4, slope_rate=0.06, multiplier_rate=0.15, decay=0.8)
 # For a branch with no ReLU left to split. Its bound is a linear program's, which only better multipliers can reach.
-LEAF = Schedule(steps=300, slope_rate=0.0, multiplier_rate=0.5, decay=0.98)
+LEAF = Schedule(steps=300, slope_rate=0.06, multiplier_rate=0.5, decay=0.98)
 MOST_BYTES = 2**29
 BRANCH_BYTES = 400  # of Python's own, for each branch
 # A ReLU is scored by the gap under its upper line: this share at the minimiser, and the rest where it is widest.

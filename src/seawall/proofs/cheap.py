@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seawall.proofs.crown import MOST_COEFFICIENTS, Reducer
+from seawall.proofs.crown import Reducer
 from seawall.proofs.graph import Graph
 from seawall.proofs.intervals import interval_margins
 from seawall.proofs.reduced import CPU_BATCH_VALUES, GPU_BATCH_VALUES
@@ -37,31 +37,34 @@ def cheap_proofs(
     waiting = open_pairs.any(1).nonzero()[:, 0]
     # Each method has its own half, so that hopeless intervals do not use up CROWN's chance.
     share = (allowance.per_image * len(images) + FREE_MULTIPLICATIONS / one_pass) / 2
-    margins = torch.where(open_pairs, -torch.inf, torch.inf).double()
+    margins = torch.where(open_pairs, -torch.inf, torch.inf)
 
+    folding = graph.classes * sum(graph.nodes[number].work for number in graph.head)
+    per_image = INTERVAL_PASSES + DOUBLE_PASSES * folding / one_pass
     credit, values = share, 8 * (CPU_BATCH_VALUES if device.type == "cpu" else GPU_BATCH_VALUES)
     # Images often come sorted by class, so a fixed shuffle makes the first batches a fair sample.
     order = waiting[torch.randperm(len(waiting), generator=torch.Generator().manual_seed(0))]
     while len(order) and credit > 0:
-        size = max(1, int(min(values // graph.values, credit / INTERVAL_PASSES)))
+        size = max(1, int(min(values // graph.values, credit / per_image)))
         rows, order = order[:size], order[size:]
         batch = images[rows].to(device, torch.float64)
-        found = interval_margins(graph, batch, labels[rows].to(device), threat, MOST_COEFFICIENTS // graph.values + 1)
-        margins[rows] = torch.fmax(margins[rows], found.cpu())
+        found = interval_margins(graph, batch, labels[rows].to(device), threat)
+        margins[rows] = torch.fmax(margins[rows], found.float().cpu())
         yield rows, open_pairs[rows] & (margins[rows] > 0)
-        credit += allowance.per_proof * int((margins[rows] > 0).all(1).sum()) - INTERVAL_PASSES * len(rows)
+        credit += allowance.per_proof * int((margins[rows] > 0).all(1).sum()) - per_image * len(rows)
 
     credit = share
     for row in waiting[margins[waiting].amin(1).argsort(descending=True, stable=True)].tolist():
         if not len(rivals := (margins[row] <= 0).nonzero()[:, 0]):
             continue
+        if (credit := credit - per_image) < 0:
+            return
         reducer = Reducer(graph, images[row : row + 1].to(device, torch.float64), threat)
-        credit -= INTERVAL_PASSES
         for work in reducer.run(int(labels[row]), rivals.to(device)):
             credit -= DOUBLE_PASSES * work / one_pass
             if credit < 0:
                 return
         if reducer.result is not None:
-            margins[row, rivals] = torch.fmax(margins[row, rivals], reducer.result.least.cpu())
+            margins[row, rivals] = torch.fmax(margins[row, rivals], reducer.result.least.float().cpu())
             yield torch.tensor([row]), (open_pairs[row] & (margins[row] > 0))[None]
             credit += allowance.per_proof * bool((margins[row] > 0).all())

@@ -11,7 +11,7 @@ from torch import Tensor
 from seawall.proofs.activations import OWN_ERROR, Activation, Lines, ReLU
 from seawall.proofs.affine import Interval
 from seawall.proofs.graph import PIXELS, Graph
-from seawall.proofs.intervals import Bounds, differences
+from seawall.proofs.intervals import MOST_COEFFICIENTS, Bounds, differences
 from seawall.proofs.reduced import Objective, ReducedNetwork
 from seawall.proofs.relaxation import Schedule, lower_bound
 from seawall.proofs.sparse import Sparse
@@ -19,8 +19,6 @@ from seawall.threats.threat import Threat
 
 # Of the reduced network, which takes 40 bytes for each.
 MOST_ENTRIES = 12_000_000
-# The coefficients that one batch of rows may hold, over the whole graph.
-MOST_COEFFICIENTS = 2**23
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ class Reducer:
                 return
             for number in numbers:
                 self.bounds.advance(number)
-        if not self.bounds.in_range():
+        if not self.bounds.in_range() or len(rivals) * (self.network.pixels + self.network.units) > MOST_ENTRIES:
             return
         weights, biases, least = [], [], []
         for some in rivals.split(self.batch_size):
@@ -140,7 +138,7 @@ class Reducer:
 
     def _expand(self, start: int, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """These rows of a node's coefficients as (rows, variables) weights, with their bias and slack."""
-        expansion = self.bounds.expand(start, rows, None, self.passing)
+        expansion = self.bounds.expand(start, rows, owners=None, through=self.graph.nodes, passing=self.passing)
         found = expansion.coefficients
         blocks = [found[PIXELS] if PIXELS in found else rows.new_zeros(len(rows), self.network.pixels)]
         for number, units in self.open.items():

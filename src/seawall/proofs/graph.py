@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from seawall.proofs.activations import Activation
-from seawall.proofs.affine import Affine
+from seawall.proofs.affine import Affine, Convolution, Pool
 
 PIXELS = 0
 # Writing a value to memory and reading it back takes about as long as this many multiplications.
@@ -55,6 +55,21 @@ class Graph:
             work[number] = node.work + max(work[source] for source in node.inputs)
         # Branches that join are all counted at the output, where the estimate matters most.
         return work | {self.output: work[PIXELS] + sum(node.work for node in self.nodes.values())}
+
+    @cached_property
+    def head(self) -> frozenset[int]:
+        """The last affine nodes, back to an activation, a convolution or a pool. They are cheap to fold into margins."""
+        head, reached = set(), {self.output}
+        for number, node in reversed(self.nodes.items()):
+            if number in reached and not isinstance(node.operator, Activation | Convolution | Pool):
+                head.add(number)
+                reached.update(node.inputs)
+        return frozenset(head)
+
+    @cached_property
+    def head_values(self) -> int:
+        sources = {source for number in self.head for source in self.nodes[number].inputs}
+        return sum(math.prod(self.image_shape) if source == PIXELS else self.nodes[source].size for source in sources)
 
     def __call__(self, images: Tensor) -> Tensor:
         values = {PIXELS: images.flatten(1)}

@@ -3,7 +3,7 @@
 All of it is differentiable, and works in the precision of the graph.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -15,11 +15,13 @@ from seawall.threats.threat import Threat
 
 # Far enough below float32's largest number that no term of a sum can have overflowed.
 LARGEST = 1e30
+# The coefficients that one batch of rows may hold, over all the nodes that it passes.
+MOST_COEFFICIENTS = 2**23
 
 
 @dataclass
 class Expansion:
-    """Rows of linear functions of the pixels and of the activations' outputs, each true to within its slack."""
+    """Rows of linear functions of the pixels and of other nodes' outputs, each true to within its slack."""
 
     bias: Tensor
     slack: Tensor
@@ -55,18 +57,19 @@ class Bounds:
         return torch.stack(sizes).amax(0) < LARGEST
 
     def expand(
-        self, start: int, coefficients: Tensor, owners: Tensor | None, passing: Mapping[int, Tensor]
+        self, start: int, coefficients: Tensor, owners: Tensor | None, through: Container[int], passing: Mapping[int, Tensor]
     ) -> Expansion:
         """Carry rows of coefficients back from a node. `owners` has each row's image, if there are several.
 
-        They stop at an activation, but for the units that `passing` marks as equal to their input.
+        They go through the affine nodes in `through`, and stop at any other node, but for the units of an activation
+        that `passing` marks as equal to their input.
         """
         expansion = Expansion(coefficients.new_zeros(len(coefficients)), coefficients.new_zeros(len(coefficients)))
         pending = {start: coefficients}
         for number, node in reversed(self.graph.nodes.items()):
             if (rows := pending.pop(number, None)) is None:
                 continue
-            if isinstance(node.operator, Affine):
+            if number in through and isinstance(node.operator, Affine):
                 error = self._error(number, node.operator)
                 slack = rows.abs() @ error[0] if owners is None else (rows.abs() * error[owners]).sum(1)
                 expansion.bias, expansion.slack = expansion.bias + rows @ node.operator.offset, expansion.slack + slack
@@ -82,7 +85,7 @@ class Bounds:
     def margins(self, owners: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
         """For each row, a lower bound on its label's score minus its rival's. The last affine layers are folded in."""
         rows = differences(labels, rivals, self.graph.classes).to(self.images.dtype)
-        expansion = self.expand(self.graph.output, rows, owners, passing={})
+        expansion = self.expand(self.graph.output, rows, owners, through=self.graph.head, passing={})
         least = expansion.bias - expansion.slack
         for number, coefficients in expansion.coefficients.items():
             if number == PIXELS:
@@ -111,10 +114,10 @@ def propagate(graph: Graph, images: Tensor, threat: Threat) -> Bounds:
     return bounds
 
 
-def interval_margins(graph: Graph, images: Tensor, labels: Tensor, threat: Threat, most_rows: int = 2**16) -> Tensor:
+def interval_margins(graph: Graph, images: Tensor, labels: Tensor, threat: Threat) -> Tensor:
     """(images, classes) lower bounds on the label's score minus each class's. They are -inf if it may overflow."""
     bounds = propagate(graph, images, threat)
-    margins = []
+    margins, most_rows = [], max(1, MOST_COEFFICIENTS // graph.head_values)
     for pairs in torch.arange(len(images) * graph.classes, device=images.device).split(most_rows):
         owners = pairs // graph.classes
         margins.append(bounds.margins(owners, labels[owners], pairs % graph.classes))

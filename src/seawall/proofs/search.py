@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from seawall.proofs.branching import Tree
-from seawall.proofs.crown import MOST_COEFFICIENTS, Reducer
+from seawall.proofs.crown import Reducer
 from seawall.proofs.descent import descend
 from seawall.proofs.graph import Graph
 from seawall.proofs.intervals import interval_margins
@@ -39,8 +39,8 @@ class ImageSearch:
         self._start_margins = image.new_zeros(0, dtype=torch.float32)
 
     def rounds(self, rivals: Tensor, keep_order: bool) -> Iterator[None]:
-        labels, most_rows = rivals.new_tensor([self.label]), MOST_COEFFICIENTS // self.graph.values + 1
-        self.proved[rivals] = interval_margins(self.graph, self.image, labels, self.threat, most_rows)[0, rivals] > 0
+        labels = rivals.new_tensor([self.label])
+        self.proved[rivals] = interval_margins(self.graph, self.image, labels, self.threat)[0, rivals] > 0
         reduction = None
         for schedule in None, TIGHTENING:
             if not len(rivals := rivals[~self.proved[rivals]]):

@@ -87,6 +87,13 @@ def _named(operator: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
 
 
+def _keeps_values_in_place(self: Tensor, size: list[int], stride: list[int], storage_offset: int | None) -> bool:
+    """Of `as_strided`, which a global pool calls to mark its result as channels-last."""
+    if tuple(size) != self.shape or storage_offset not in (None, self.storage_offset()):
+        return False
+    return all(length == 1 or new == old for length, new, old in zip(size, stride, self.stride(), strict=True))
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, pixels: Tensor) -> None:
         super().__init__()
@@ -129,6 +136,8 @@ class _Recorder(TorchDispatchMode):
         name, given = func.overloadpacket.__name__.removesuffix("_"), _named(func, args, kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags and given.get("dropout_p") != 0:
             self.refuse(RANDOM)
+        if name == "as_strided" and _keeps_values_in_place(**given):
+            name = "alias"
         writes = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
         changed = _tensors([given[each] for each in writes])
         self.aliased |= any(_memory(tensor) in self.constants for tensor in changed)
