@@ -26,7 +26,7 @@ class _Branch(NamedTuple):
 
 
 class Tree:
-    """The open branches of one image. Rivals are taken in the order of `margins`, and a rival's lowest branch first."""
+    """The open branches of one image. Rivals are numbered as in `margins`. The lowest branch is split first."""
 
     def __init__(self, network: ReducedNetwork, margins: Objective) -> None:
         self.network, self.margins, self.single_margins = network, margins, margins.float()
@@ -48,11 +48,15 @@ class Tree:
     def proved(self) -> list[int]:
         return [rival for rival in range(self.started) if not self.queues[rival] and rival not in self.abandoned]
 
-    def step(self) -> None:
+    def waiting(self) -> list[int]:
+        return [rival for rival, queue in enumerate(self.queues) if queue]
+
+    def step(self, order: list[int]) -> None:
+        """Bound one batch: of rivals that have not started, or of the children of these rivals' branches."""
         if self.started < len(self.queues):
             self._start()
         else:
-            self._branch()
+            self._branch(order)
 
     def _indices(self, numbers: list[int]) -> Tensor:
         return torch.tensor(numbers, dtype=torch.long, device=self.splits.device)
@@ -63,10 +67,10 @@ class Tree:
         self._bound(self._indices(rivals), parameters, torch.zeros_like(parameters), ROOT)
         self.started += len(rivals)
 
-    def _branch(self) -> None:
+    def _branch(self, order: list[int]) -> None:
         rivals, parents = list[int](), list[_Branch]()
-        for rival, queue in enumerate(self.queues):
-            while queue and 2 * len(parents) < self.network.batch_size:
+        for rival in (*order, *self.waiting()):
+            while (queue := self.queues[rival]) and 2 * len(parents) < self.network.batch_size:
                 rivals.append(rival)
                 parents.append(heapq.heappop(queue))
         slots = self._indices([parent.slot for parent in parents] * 2)
@@ -125,9 +129,7 @@ class Tree:
 
 def _choose_splits(relaxation: Relaxation, optimum: Optimum) -> Tensor:
     """For each branch, the ReLU whose upper line costs its bound the most."""
-    evaluation, (lower, upper) = relaxation.evaluate(optimum.parameters), relaxation.network.inputs
-    weight = (-evaluation.coefficients).relu_()
-    inputs = optimum.inputs.clamp(lower, upper)
+    weight, inputs = (-optimum.coefficients).relu_(), optimum.inputs.clamp(*relaxation.network.inputs)
     gap = relaxation.upper_offset.addcmul(relaxation.upper_slope, inputs) - inputs.relu()
     scores = weight * torch.lerp(relaxation.upper_offset, gap, LOCAL_SHARE)
     return scores.nan_to_num_(0, 0, 0).relu_().add_(1e-30).mul_(relaxation.is_free).max(0).indices

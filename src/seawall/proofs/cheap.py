@@ -16,7 +16,7 @@ from seawall.proofs.reduced import CPU_BATCH_VALUES, GPU_BATCH_VALUES
 from seawall.threats.threat import Threat
 
 # Measured on a CPU, in the time of float32 passes: one image's intervals, and one pass's work in float64.
-INTERVAL_PASSES, DOUBLE_PASSES = 16, 3
+INTERVAL_PASSES, DOUBLE_PASSES = 12, 3
 # About 50 ms, which even the smallest audit can spare.
 FREE_MULTIPLICATIONS = 2 * 10**9
 

@@ -58,7 +58,7 @@ class Graph:
 
     @cached_property
     def head(self) -> frozenset[int]:
-        """The last affine nodes, back to an activation, a convolution or a pool. They are cheap to fold into margins."""
+        """The last affine nodes, back to an activation, a convolution or a pool. They fold cheaply into margins."""
         head, reached = set(), {self.output}
         for number, node in reversed(self.nodes.items()):
             if number in reached and not isinstance(node.operator, Activation | Convolution | Pool):

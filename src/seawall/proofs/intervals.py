@@ -57,7 +57,12 @@ class Bounds:
         return torch.stack(sizes).amax(0) < LARGEST
 
     def expand(
-        self, start: int, coefficients: Tensor, owners: Tensor | None, through: Container[int], passing: Mapping[int, Tensor]
+        self,
+        start: int,
+        coefficients: Tensor,
+        owners: Tensor | None,
+        through: Container[int],
+        passing: Mapping[int, Tensor],
     ) -> Expansion:
         """Carry rows of coefficients back from a node. `owners` has each row's image, if there are several.
 

@@ -42,7 +42,7 @@ class SearchResult:
 
     proved: Tensor  # a bool for each class
     counterexample: Tensor | None  # an allowed image that the model gave to one of the rivals
-    starts: Tensor  # a batch of allowed images from which to attack, the nearest miss first
+    starts: Tensor  # a batch of allowed images from which to attack: one for an open class, the nearest miss first
     start_rivals: Tensor  # the class that each start came near to
     rounds: Rounds
     branches: int
@@ -126,7 +126,7 @@ class Prover:
     ) -> SearchResult:
         """Work on one image, without a batch dimension, until it is proved or broken or the limit is reached.
 
-        `rivals` are its open classes, the attack's nearest miss first. By default all are, in order of their bounds.
+        `rivals` are its open classes, the attack's nearest miss first. By default, all in an order of its own.
         """
         with _guarded():
             graph = self._capture.graph
@@ -138,11 +138,12 @@ class Prover:
                 if next(work, ended) is ended:
                     break
             self._capture.check_unchanged()
+            starts, start_rivals = search.starts()
         return SearchResult(
             proved=search.proved.cpu(),
             counterexample=None if search.counterexample is None else search.counterexample.cpu(),
-            starts=search.starts.cpu(),
-            start_rivals=search.start_rivals.cpu(),
+            starts=starts.cpu(),
+            start_rivals=start_rivals,
             rounds=Rounds(done),
             branches=search.branches,
         )

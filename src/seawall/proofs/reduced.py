@@ -15,7 +15,7 @@ from torch import Tensor
 from seawall.proofs.activations import Lines
 from seawall.proofs.affine import Interval
 from seawall.proofs.graph import VALUE_WORK
-from seawall.proofs.sparse import Sparse
+from seawall.proofs.sparse import Matrix, Sparse
 from seawall.threats.threat import Threat
 
 # The values in one working tensor. A CPU is fastest when a step's tensors stay in its cache.
@@ -40,8 +40,8 @@ class Layer:
     """The open units of one depth. As deployed, their inputs are within `slack` of `weights @ variables + bias`."""
 
     units: slice
-    weights: Sparse
-    transposed: Sparse
+    weights: Matrix
+    transposed: Matrix
     bias: Tensor
     slack: Tensor
 
@@ -75,7 +75,7 @@ class ReducedNetwork:
     @property
     def work(self) -> int:
         """About the work of one bound, in multiplications."""
-        entries = sum(len(layer.weights.values) for layer in self.layers)
+        entries = sum(layer.weights.numel() for layer in self.layers)
         return 2 * entries + VALUE_WORK * (2 * self.pixels + 4 * self.units)
 
     @property
@@ -102,28 +102,38 @@ class ReducedNetwork:
             return torch.cat([old, new[:, None]])
 
         units = slice(self.units, self.units + len(bias))
+        matrix, transposed = weights.with_transpose(self.pixels + self.units)
         return replace(
             self,
-            layers=(*self.layers, Layer(units, weights, weights.transposed(self.pixels + self.units), bias, slack)),
+            layers=(*self.layers, Layer(units, matrix, transposed, bias, slack)),
             inputs=Interval(*map(joined, self.inputs, inputs)),
             lines=Lines(*map(joined, self.lines, lines)),
             is_relu=joined(self.is_relu, is_relu),
         )
 
+    def inputs_of(self, layer: Layer, variables: Tensor) -> Tensor:
+        return (layer.weights @ variables[: self.pixels + layer.units.start]).add_(layer.bias[:, None])
+
     def as_images(self, columns: Tensor) -> Tensor:
         return torch.unflatten(columns[: self.pixels].T, 1, self.image.shape[1:])
 
-    def value_and_gradient(self, objective: Objective, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Exact for ReLUs. A smooth unit is taken to lie midway between its lines."""
+    def value_and_gradient(self, objective: Objective, images: Tensor, softness: Tensor) -> tuple[Tensor, Tensor]:
+        """The value is exact for ReLUs, and takes a smooth unit to lie midway between its lines.
+
+        For the gradient, each row's `softness` rounds a ReLU's corner over that share of its input's range.
+        """
+        widths = ((self.inputs.upper - self.inputs.lower) * softness).clamp_(min=1e-12)
         variables = torch.empty_like(objective.weights)
         variables[: self.pixels] = images.flatten(1).T
         outputs, smooth, slopes = variables[self.pixels :], 1 - self.is_relu, []
         smooth_slope = smooth * (self.lines.lower_slope + self.lines.upper_slope) / 2
         smooth_offset = smooth * (self.lines.lower_offset + self.lines.upper_offset) / 2
         for layer in self.layers:
-            inputs = (layer.weights @ variables).add_(layer.bias[:, None])
-            slopes.append(inputs.sign().relu_().mul_(self.is_relu[layer.units]).add_(smooth_slope[layer.units]))
-            torch.addcmul(smooth_offset[layer.units], slopes[-1], inputs, out=outputs[layer.units])
+            inputs = self.inputs_of(layer, variables)
+            gates = (inputs / widths[layer.units]).sigmoid_()
+            slopes.append(gates.mul_(self.is_relu[layer.units]).add_(smooth_slope[layer.units]))
+            smooth_outputs = smooth_offset[layer.units].addcmul(smooth_slope[layer.units], inputs)
+            torch.addcmul(smooth_outputs, self.is_relu[layer.units], inputs.relu_(), out=outputs[layer.units])
         gradient = objective.weights.clone()
         for layer, slope in zip(reversed(self.layers), reversed(slopes), strict=True):
             earlier = layer.transposed @ (gradient[self.pixels :][layer.units] * slope)

@@ -41,6 +41,7 @@ class Evaluation(NamedTuple):
 class Optimum(NamedTuple):
     bound: Tensor
     parameters: Tensor
+    coefficients: Tensor  # of the units' outputs, at the last step
     inputs: Tensor  # of the units, averaged over the steps' minimisers
     minimiser: Tensor  # averaged likewise
 
@@ -85,7 +86,7 @@ class Relaxation:
         inputs, outputs = torch.empty_like(evaluation.slopes), variables[network.pixels :]
         for layer in network.layers:
             units = layer.units
-            torch.add(layer.weights @ variables, layer.bias[:, None], out=inputs[units])
+            inputs[units] = network.inputs_of(layer, variables)
             torch.addcmul(evaluation.offsets[units], evaluation.slopes[units], inputs[units], out=outputs[units])
         return inputs
 
@@ -109,7 +110,7 @@ class Relaxation:
             minimiser.lerp_(evaluation.minimiser, 2 / (step + 2))
             kept.lerp_(parameters, (evaluation.bound > best).to(kept.dtype))
             best = torch.fmax(best, evaluation.bound)
-        return Optimum(best, kept, mean_inputs, minimiser)
+        return Optimum(best, kept, evaluation.coefficients, mean_inputs, minimiser)
 
 
 def confirm(

@@ -1,5 +1,7 @@
 """The search for one image's proof, from cheap to dear, and for a counterexample from its lowest branches."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -16,11 +18,11 @@ from seawall.runtime.rows import per_row
 from seawall.threats.threat import Threat
 
 TIGHTENING = Schedule(steps=8, slope_rate=0.4, multiplier_rate=0.0, decay=0.8)
-# The attack starts from the lowest few branches of a batch. It runs after every few batches while its nearest miss is
-# small beside the lowest bound, and seldom otherwise.
-ATTACK_STARTS, NEAR_MISS, NEAR_PERIOD, FAR_PERIOD = 32, 0.1, 3, 40
-# The later starts are drawn towards the nearest miss, and keep these shares of their distance and of their steps.
-REACHES = torch.logspace(1, -1.3, ATTACK_STARTS).clamp(max=1)
+# Rivals take turns of so many batches of branches. An attack from the lowest branches follows a turn if the rival's
+# nearest miss is small beside their bound, and otherwise only once in so many turns.
+TURN_BATCHES, NEAR_MISS, ATTACK_PERIOD = 3, 0.2, 15
+# One for each start, to scale its steps. Those below 1 refine the nearest miss, and start that much nearer to it.
+SCALES = torch.cat([torch.linspace(1, 3, 22), torch.logspace(-0.2, -2.4, 10)])
 KEPT_STARTS = 8
 
 
@@ -34,9 +36,17 @@ class ImageSearch:
         self.proved = torch.zeros(graph.classes, dtype=torch.bool, device=image.device)
         self.counterexample: Tensor | None = None
         self.branches = 0
-        # The points with the lowest margins so far, with their rivals.
-        self.starts, self.start_rivals = image[:0].float(), image.new_zeros(0, dtype=torch.long)
-        self._start_margins = image.new_zeros(0, dtype=torch.float32)
+        # For each class that was attacked: the lowest margin so far, and its point.
+        self.misses: dict[int, tuple[float, Tensor]] = {}
+
+    def starts(self) -> tuple[Tensor, Tensor]:
+        """The nearest misses of the open classes, the nearest first, and those classes."""
+        rivals = [rival for rival in sorted(self.misses, key=self._miss) if not self.proved[rival]][:KEPT_STARTS]
+        points = [self.image[:0].float(), *(self.misses[rival][1][None] for rival in rivals)]
+        return torch.cat(points), torch.tensor(rivals, dtype=torch.long)
+
+    def _miss(self, rival: int) -> float:
+        return self.misses[rival][0] if rival in self.misses else math.inf
 
     def rounds(self, rivals: Tensor, keep_order: bool) -> Iterator[None]:
         labels = rivals.new_tensor([self.label])
@@ -60,43 +70,40 @@ class ImageSearch:
             )
 
     def _branch(self, network: ReducedNetwork, margins: Objective, rivals: Tensor, keep_order: bool) -> Iterator[None]:
-        if not keep_order:
-            misses = []
-            for some in torch.arange(len(rivals), device=rivals.device).split(network.batch_size):
+        tree, classes = Tree(network, margins), rivals.tolist()
+        for turn in itertools.count():
+            waiting = tree.waiting()
+            if not keep_order:
+                waiting.sort(key=lambda rival: self._miss(classes[rival]))
+            # A proof needs every rival, in any order. The order serves the attack, so the nearest miss has every
+            # second turn, the next has every fourth, and so on.
+            rank = (turn & -turn).bit_length() - 1
+            order = waiting[rank:] + waiting[:rank]
+            for _ in range(TURN_BATCHES if turn else 1):
+                if not tree.is_open or self.counterexample is not None:
+                    return
                 yield
-                starts = self.image.float().expand(len(some), *self.image.shape[1:])
-                misses.append(self._attack(network, margins.select(some), rivals[some], starts))
-            order = torch.cat(misses).argsort(stable=True)
-            margins, rivals = margins.select(order), rivals[order]
-        tree, since_attack = Tree(network, margins), FAR_PERIOD
-        while tree.is_open and self.counterexample is None:
-            yield
-            tree.step()
-            self.proved[rivals[tree.proved()]], self.branches = True, tree.visited
-            which, bounds, minimisers = (each[:ATTACK_STARTS] for each in tree.promising)
-            since_attack += 1
-            if len(which) and (since_attack >= self._attack_period(rivals[which[0]], bounds[0]) or not tree.is_open):
-                self._attack(network, margins.select(which), rivals[which], minimisers)
-                since_attack = 0
+                tree.step(order)
+                self.proved[rivals[tree.proved()]], self.branches = True, tree.visited
+                if not tree.is_open:
+                    break
+            which, bounds, minimisers = (each[: len(SCALES)] for each in tree.promising)
+            if len(which):
+                is_near = self._miss(classes[which[0]]) < -NEAR_MISS * bounds[0]
+                if is_near or turn % ATTACK_PERIOD == 0 or not tree.is_open:
+                    yield
+                    self._attack(network, margins.select(which), rivals[which], minimisers, rivals)
 
-    def _attack_period(self, rival: Tensor, bound: Tensor) -> int:
-        is_near = (self.start_rivals == rival) & (self._start_margins < -NEAR_MISS * bound)
-        return NEAR_PERIOD if is_near.any() else FAR_PERIOD
-
-    def _attack(self, network: ReducedNetwork, margins: Objective, rivals: Tensor, starts: Tensor) -> Tensor:
-        """Gives each row's lowest margin."""
-        reaches = starts.new_ones(len(starts))
-        if len(self.starts):
-            reaches = torch.where(
-                rivals == self.start_rivals[0], REACHES[torch.arange(len(starts)) % ATTACK_STARTS].to(starts.device), 1
-            )
-            starts = torch.lerp(self.starts[:1], starts, per_row(reaches, starts))
-        lowest, points = descend(network.single, margins.float(), starts, reaches)
+    def _attack(
+        self, network: ReducedNetwork, margins: Objective, aims: Tensor, starts: Tensor, rivals: Tensor
+    ) -> None:
+        scales = SCALES[: len(starts)].to(starts.device)
+        nearest = [self.misses.get(aim, (0, start))[1] for aim, start in zip(aims.tolist(), starts, strict=True)]
+        starts = torch.lerp(torch.stack(nearest), starts, per_row(scales.clamp(max=1), starts))
+        lowest, points = descend(network.single, margins.float(), starts, scales)
+        for aim, margin, point in zip(aims.tolist(), lowest.tolist(), points, strict=True):
+            if margin < self._miss(aim):
+                self.misses[aim] = margin, point.clone()
         if len(wrong := points[lowest <= 0]):
             broken = wrong[torch.isin(self.predict(wrong), rivals) & self.threat.contains(self.image, wrong)]
-            self.counterexample = broken[0] if len(broken) else self.counterexample
-        known = torch.cat([self._start_margins, lowest])
-        best = known.argsort(stable=True)[:KEPT_STARTS]
-        self._start_margins, self.starts = known[best], torch.cat([self.starts, points])[best]
-        self.start_rivals = torch.cat([self.start_rivals, rivals])[best]
-        return lowest
+            self.counterexample = broken[0] if len(broken) else None

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+DENSE_SHARE = 0.5
+
 
 @dataclass(frozen=True)
 class Sparse:
@@ -29,9 +31,17 @@ class Sparse:
             values=torch.cat([part.values for part in parts]),
         )
 
-    def transposed(self, width: int) -> "Sparse":
-        order, rows = self.columns.argsort(stable=True), torch.repeat_interleave(self.starts.diff())
-        return Sparse(_starts(self.columns.bincount(minlength=width)), rows[order], self.values[order])
+    def with_transpose(self, width: int) -> "tuple[Matrix, Matrix]":
+        """Both are dense if most entries are there, as they are in a fully connected layer."""
+        rows, height = torch.repeat_interleave(self.starts.diff()), len(self.starts) - 1
+        if len(rows) > DENSE_SHARE * height * width:
+            dense = self.values.new_zeros(height, width).index_put_((rows, self.columns), self.values)
+            return dense, dense.T.contiguous()
+        order = self.columns.argsort(stable=True)
+        return self, Sparse(_starts(self.columns.bincount(minlength=width)), rows[order], self.values[order])
+
+    def numel(self) -> int:
+        return len(self.values)
 
     def float(self) -> "Sparse":
         return replace(self, values=self.values.float())
@@ -40,6 +50,9 @@ class Sparse:
         return functional.embedding_bag(
             self.columns, dense, self.starts, mode="sum", per_sample_weights=self.values, include_last_offset=True
         )
+
+
+Matrix = Sparse | Tensor
 
 
 def _starts(counts: Tensor) -> Tensor:

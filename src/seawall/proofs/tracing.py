@@ -20,7 +20,7 @@ Model = Callable[[Tensor], Tensor]
 
 # Bounds take about 30 bytes for each of these. No network of this size has been proved robust.
 MOST_WEIGHTS = 20_000_000
-MOST_VALUES = 12_000_000
+MOST_VALUES = 4_000_000
 MOST_CALLS = 20_000
 # These read a tensor's shape, and none of its values.
 BLANKS = {"empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
