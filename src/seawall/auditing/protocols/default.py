@@ -104,7 +104,8 @@ def _search(context: AttackContext, own: Guide, diagnosis: Diagnosis, effort: st
             search_labels(context, ranked[0], extras.queries)
         else:
             search_scores(context, own, extras.queries)
-    context.submit_close_calls()
+    with context.stage("final verdicts"):
+        context.submit_close_calls()
     return ranked[0], found
 
 
