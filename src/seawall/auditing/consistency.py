@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -13,6 +13,8 @@ from torch import Tensor
 from seawall.auditing.provenance import Provenance
 from seawall.runtime.errors import InputError
 from seawall.runtime.records import JSON_KINDS
+from seawall.threats.catalogue import make_threat
+from seawall.threats.threat import Threat
 
 SUMMARY, TENSORS = "result.json", "examples.safetensors"
 LONGEST_QUOTE = 60
@@ -45,9 +47,19 @@ def require_settings(provenance: Provenance, path: Path) -> None:
     for name, kinds in SETTINGS.items():
         if not _is_of(provenance.settings.get(name, ...), kinds):
             raise damaged(path, f"provenance.settings.{name} is missing, empty or of the wrong type")
+    batch_size = provenance.settings["batch size"]
+    if batch_size is not None and batch_size < 1:
+        raise damaged(path, "provenance.settings.batch size is not positive")
     for name, kinds in OPENED_WITH.items():
         if not _is_of(provenance.opened_with.get(name), (*kinds, NoneType)):
             raise damaged(path, f"provenance.opened_with.{name} is empty or of the wrong type")
+
+
+def stored_threats(norm: str, radii: Iterable[float], path: Path) -> list[Threat]:
+    try:
+        return [make_threat(norm, eps) for eps in sorted(set(radii))]
+    except InputError as error:
+        raise damaged(path, f"its norm or eps is invalid ({error})") from None
 
 
 def _is_of(value: Any, kinds: tuple[type, ...]) -> bool:

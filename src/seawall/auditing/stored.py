@@ -23,7 +23,6 @@ from seawall.runtime import storage
 from seawall.runtime.errors import InputError
 from seawall.runtime.outputs import OutputFolder
 from seawall.runtime.records import Format
-from seawall.threats.catalogue import make_threat
 
 # The header is a tensor of bytes, since a program that saves the tensors again would drop a file's metadata.
 HEADER = "header"
@@ -82,7 +81,7 @@ def load_audit(folder: storage.PathLike, data: Data | None = None) -> AuditResul
     if json.loads((place / SUMMARY).read_bytes())["version"] == 1:
         return stored_v1.migrate(place, summary, tensors)
     header = _read_header(tensors, place / TENSORS)
-    evidence = Evidence.from_tensors([make_threat(header.norm, eps) for eps in header.radii], tensors)
+    evidence = Evidence.from_tensors(consistency.stored_threats(header.norm, header.radii, place / TENSORS), tensors)
     channels, height, width = evidence.examples.perturbations.shape[1:]
     identity = ImageIdentity((channels, height, width), DTYPES[header.pixel_type], tensors["fingerprints"])
     result = AuditResult(

@@ -20,7 +20,6 @@ from seawall.data.images import ImageSet, as_floats
 from seawall.models.scores import NO_CLASS
 from seawall.runtime.records import Fields, Format
 from seawall.runtime.spool import joined, rows_per_chunk
-from seawall.threats.catalogue import make_threat
 from seawall.threats.threat import Threat
 
 OLD_CHECKS = "the checks of seawall 0.1.0"
@@ -102,11 +101,12 @@ def migrate(folder: Path, summary: Fields, tensors: dict[str, Tensor]) -> AuditR
     # The settings repeat these fields, so an edit of one of them shows.
     record |= {"effort": settings["effort"], "seed": settings["seed"]}
     record |= {"checks": _checks(claims.findings), "notes": claims.findings}
-    threats = [make_threat(settings["norm"], eps) for eps in sorted(set(settings["eps"]))]
+    threats = consistency.stored_threats(settings["norm"], settings["eps"], folder / SUMMARY)
     result = Version1Result(
         **record,
         evidence=_evidence(threats, tensors),
         read_images=lambda: tensors["original"],
+        folder=folder.resolve(),
         stored_adversarial=tensors["adversarial"],
     )
     edited = consistency.edited_fields(summary, _old_summary(result, summary), folder / SUMMARY)
