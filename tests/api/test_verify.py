@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -177,6 +178,27 @@ def test_an_answer_within_rounding_of_a_tie_stands(labels_alone, tmp_path):
     assert len(seawall.verify(result, device(-2e-3)).problems) == 2
 
 
+def test_an_audit_with_tf32_verifies_and_is_reused_on_a_device_without_it(tmp_path, request):
+    def convolution_input(pixels):
+        """A GPU's rounding, made coarser so that it changes answers on a small model."""
+        if torch.backends.cudnn.conv.fp32_precision != "tf32":
+            return pixels
+        return pixels + (pixels.to(torch.float8_e4m3fn).float() - pixels).detach()
+
+    case = linear_case(count=200)
+    model = Wrapped(case.model, before=convolution_input)
+    convolutions = torch.backends.cudnn.conv
+    request.addfinalizer(partial(setattr, convolutions, "fp32_precision", convolutions.fp32_precision))
+    convolutions.fp32_precision = "tf32"
+    assert not torch.equal(model(case.x).argmax(1), case.model(case.x).argmax(1))
+    result = case.audit(model, effort="quick", out=tmp_path / "audit")
+    assert seawall.verify(result, model).problems == []
+    convolutions.fp32_precision = "ieee"
+    found = seawall.verify(result, model)
+    assert (found.problems, found.counterexamples) == ([], result.broken.sum())
+    assert case.audit(model, effort="quick", out=tmp_path / "audit").summary() == result.summary()
+
+
 def test_a_randomised_model_is_verified_by_fresh_draws(tmp_path):
     case = linear_case(count=40)
     model = Wrapped(case.model, after=with_noise)
@@ -192,6 +214,12 @@ def test_a_randomised_model_is_verified_by_fresh_draws(tmp_path):
         unattacked, examples=replace(evidence.examples, perturbations=0 * evidence.examples.perturbations)
     )
     assert "fresh attack" in seawall.verify(forge(result, tmp_path / "b", evidence=unattacked), model).problems[0]
+
+
+def test_one_draw_for_a_whole_call_raises_no_false_alarm():
+    case = linear_case(count=12)
+    model = Wrapped(case.model, before=lambda pixels: pixels.flip(3) if torch.rand(()) < 0.25 else pixels)
+    assert seawall.verify(case.audit(model, effort="quick"), model).problems == []
 
 
 def test_an_audit_that_was_cut_short_verifies_and_is_labelled(cli, audited, cnn_run, tmp_path):
