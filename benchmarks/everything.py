@@ -23,7 +23,6 @@ from seawall.api.predict import predict
 from seawall.data.images import from_arrays
 from seawall.data.sources import load_test
 from seawall.defences.catalogue import find_section, registry
-from seawall.report.comparison import write_comparison
 from seawall.report.pages import audit_page
 from seawall.report.tables import Table
 
@@ -190,7 +189,7 @@ class Bench:
                 "verify", f"{size:,}", seconds(partial(seawall.verify, result, self.model)), floor, ["verify", out]
             )
             yield row("report", f"{size:,}", seconds(partial(audit_page, result, find_section)))
-            python = seconds(partial(write_comparison, {"a": result, "b": result}, self.new(), "", find_section))
+            python = seconds(partial(seawall.compare, [result, result], self.new(), names=["a", "b"]))
             yield row(
                 "compare",
                 f"{size:,}",

@@ -1,7 +1,7 @@
 """Editing an audit's folder, carelessly or with every hash put right."""
 
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,6 +9,14 @@ from safetensors.torch import load_file, save_file
 import seawall
 from seawall.auditing.stored import write_result
 from seawall.runtime.outputs import output_folder
+
+
+@dataclass
+class NoAttack:
+    name = "none"
+
+    def __call__(self, context, effort):
+        return []
 
 
 def edit_summary(folder, change):

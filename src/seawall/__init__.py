@@ -8,6 +8,7 @@ from seawall.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from seawall.api.audit import audit
+    from seawall.api.compare import compare
     from seawall.api.export import export
     from seawall.api.load import load
     from seawall.api.train import train
@@ -21,6 +22,7 @@ __all__ = [
     "InputError",
     "TrainingError",
     "audit",
+    "compare",
     "design_code",
     "export",
     "load",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "AuditResult": "auditing.result",
     "audit": "api.audit",
+    "compare": "api.compare",
     "design_code": "defences.ecoc.code_design",
     "export": "api.export",
     "load": "api.load",

@@ -3,12 +3,11 @@
 import json
 import re
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
-from audit_helpers import edit_summary, edit_tensors
+from audit_helpers import NoAttack, edit_summary, edit_tensors
 from conftest import write_photos
 from oracle import EPS, Case, linear_case
 from PIL import Image
@@ -18,17 +17,10 @@ import seawall
 from seawall.auditing.locations import without_folders
 from seawall.auditing.sharing import shareable
 from seawall.auditing.stored import SUMMARY_FORMAT
+from seawall.report.terminal import audit_tables
 
 VERSION_1 = Path(__file__).parent / "audits-0.1.0"
 RIVAL = "from torch import nn\n\ndef build():\n    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 3))\n"
-
-
-@dataclass
-class NoAttack:
-    name = "none"
-
-    def __call__(self, context, effort):
-        return []
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +112,6 @@ def test_a_shared_folder_has_no_images_and_no_absolute_paths_and_moves_with_its_
     for values in load_file(project / "a/audit/examples.safetensors").values():
         assert values.ndim < 4 or values.abs().max() <= 0.3 + 1e-6
         assert not any(image.numpy().tobytes() in values.numpy().tobytes() for image in expected)
-    assert 'alt="Image' not in (project / "table/report.html").read_text()
 
     moved = project.rename(tmp_path / "moved")
     monkeypatch.chdir(moved / "photos")
@@ -132,7 +123,10 @@ def test_a_shared_folder_has_no_images_and_no_absolute_paths_and_moves_with_its_
 
     monkeypatch.chdir(tmp_path)
     (moved / "photos").rename("elsewhere")
-    assert cli("compare", "moved/a/audit", "moved/b/audit", "--out", "table")[0] == 0
+    assert cli("compare", "moved/a/audit", "moved/b/audit", "--out", "bare")[0] == 0
+    assert cli("compare", "moved/a/audit", "moved/b/audit", "--out", "whole", "--data", "elsewhere")[0] == 0
+    assert 'alt="Image' in Path("whole/report.html").read_text() == (moved / "table/report.html").read_text()
+    assert 'alt="Image' not in Path("bare/report.html").read_text()
     status, _, error = cli("verify", "moved/a/audit")
     assert (status, "--data" in error) == (2, True)
     assert cli("verify", "moved/a/audit", "--data", "elsewhere")[0] == 0
@@ -197,6 +191,44 @@ def test_a_missing_empty_or_mistyped_field_gets_one_clear_message(version, folde
         with pytest.raises(seawall.InputError, match=r"result\.json is damaged") as error:
             seawall.load_audit(folder)
         assert name in str(error.value)
+
+
+def damaged_copies(fields):
+    """Each field at any depth removed, null, empty or of another type. Of a list, only the first entry."""
+    for key in list(fields) if isinstance(fields, dict) else range(len(fields[:1])):
+        parts = [None, "", [], {}, -1, "x"]
+        if isinstance(fields[key], dict | list):
+            parts += damaged_copies(fields[key])
+        for part in parts:
+            yield fields | {key: part} if isinstance(fields, dict) else [part, *fields[1:]]
+        if isinstance(fields, dict):
+            yield {name: value for name, value in fields.items() if name != key}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_no_damaged_field_of_the_record_gives_a_traceback(version, folder, tmp_path):
+    def store(fields):
+        if version == 1:
+            return (folder / "result.json").write_text(json.dumps(fields))
+        header = torch.frombuffer(bytearray(json.dumps(fields).encode()), dtype=torch.uint8)
+        return edit_tensors(folder, lambda tensors: tensors.update(header=header))
+
+    if version == 1:
+        folder = shutil.copytree(VERSION_1 / "curve", tmp_path / "old")
+        whole = json.loads((folder / "result.json").read_text())
+    else:
+        whole = json.loads(load_file(folder / "examples.safetensors")["header"].numpy().tobytes())
+    refusals = []
+    for fields in damaged_copies(whole):
+        store(fields)
+        try:
+            result = seawall.load_audit(folder)
+        except seawall.InputError as error:
+            refusals.append(str(error))
+        else:
+            assert result.contradictions or audit_tables(result)
+    assert len(refusals) > 200
+    assert [message for message in refusals if str(folder) not in message] == []
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -81,7 +81,7 @@ def audit(
     if as_json:
         show(json.dumps(result.summary(), indent=1))
     else:
-        _print_result(result, out)
+        print_result(result, out)
     if fail_under is not None and (result.robust_accuracy < fail_under or not result.reliable):
         raise Exit(TOO_LOW if result.robust_accuracy < fail_under else UNRELIABLE)
 
@@ -98,7 +98,7 @@ def _radii(texts: list[str]) -> list[str]:
     return [value for text in texts for value in text.split(",")]
 
 
-def _print_result(result: "AuditResult", out: Path) -> None:
+def print_result(result: "AuditResult", out: Path) -> None:
     from seawall.report import terminal, wording
 
     for table in terminal.audit_tables(result):

@@ -1,7 +1,6 @@
 """Commands that use finished models and audits."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,6 @@ from typer import Argument, Exit, Option
 from seawall.cli import options
 from seawall.cli.options import Opening
 from seawall.cli.printing import file_or_stdout, print_table, show
-from seawall.runtime.errors import InputError
 
 NOT_CONFIRMED = 3
 
@@ -53,30 +51,18 @@ def compare(
         Path | None, Option(help="A folder for the page, and the tables in Markdown, LaTeX and CSV.")
     ] = None,
     names: Annotated[list[str] | None, Option("--name", help="One for each audit. By default, its folder's.")] = None,
+    data: Annotated[
+        str | None, Option(help="The audited data, for the page's galleries. By default, found by its name or path.")
+    ] = None,
 ) -> None:
     """Put several audits side by side."""
-    from seawall.auditing.stored import load_audit
-    from seawall.defences.catalogue import find_section
-    from seawall.report.comparison import comparison_tables, write_comparison
+    from seawall.api.compare import compare
 
-    if not names:
-        names = [Path(os.path.realpath(folder)).name for folder in audits]
-        names = names if len(set(names)) == len(names) else _distinct_names(audits)
-    if len(audits) < 2 or not len(names) == len(set(names)) == len(audits):
-        raise InputError("Give two or more different audits and, if you name them, a different --name for each.")
-    results = dict(zip(names, map(load_audit, audits), strict=True))
-    if out:
-        write_comparison(results, out, "Comparison", find_section)
-    for table in comparison_tables(results).values():
+    found = compare(audits, out, names=names, data=data)
+    for table in found.models, found.differences:
         print_table(table.header, table.rows, table.caption)
     if out:
         show(f"Report: {(out / 'report.html').resolve()}")
-
-
-def _distinct_names(audits: list[Path]) -> list[str]:
-    """Each folder's path from the folder that holds them all, so that no absolute path gets into a table."""
-    folders = list(map(os.path.realpath, audits))
-    return [Path(folder).relative_to(os.path.commonpath(folders)).as_posix() for folder in folders]
 
 
 def verify(

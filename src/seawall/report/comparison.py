@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from itertools import combinations
-from pathlib import Path
 
 from seawall.auditing.identity import is_renumbering
 from seawall.auditing.result import AuditResult
@@ -12,7 +11,6 @@ from seawall.report.pages import comparison_page
 from seawall.report.sections import FindSection
 from seawall.report.tables import Table
 from seawall.runtime.errors import InputError
-from seawall.runtime.outputs import output_folder
 
 FILES = ("report.html", *(f"{stem}.{suffix}" for stem in ("models", "differences") for suffix in ("md", "tex", "csv")))
 
@@ -99,14 +97,3 @@ def comparison_files(
     return files | {
         "report.html": comparison_page(title, results, list(tables.values()), find_section, note, with_images)
     }
-
-
-def write_comparison(results: Mapping[str, AuditResult], out: Path, title: str, find_section: FindSection) -> None:
-    """A comparison that was interrupted can be written again. A finished one is never replaced.
-
-    It needs no data, and shows none of the images.
-    """
-    with output_folder(out, "comparison", files=FILES) as folder:
-        for name, content in comparison_files(results, title, find_section, with_images=False).items():
-            folder.write(name, content)
-        folder.finish()

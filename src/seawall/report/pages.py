@@ -3,11 +3,14 @@
 import base64
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import jinja2
 
+from seawall.auditing.consistency import SUMMARY, damaged
 from seawall.auditing.result import AuditResult, CurvePoint
+from seawall.auditing.stored_v1 import Version1Result
 from seawall.report import gallery, wording
 from seawall.report.sections import FindSection, Section
 from seawall.report.tables import Table
@@ -24,7 +27,7 @@ class ClassRow:
 
 
 def audit_page(result: AuditResult, find_section: FindSection) -> str:
-    return _render("audit.html", audit=_view(result, find_section, with_images=True))
+    return _render("audit.html", result=result, part=_audit_part(result, find_section, with_images=True))
 
 
 def comparison_page(
@@ -35,14 +38,25 @@ def comparison_page(
     note: str,
     with_images: bool,
 ) -> str:
-    views = {name: _view(result, find_section, with_images) for name, result in results.items()}
-    return _render("comparison.html", title=title, audits=views, tables=tables, note=note)
+    parts = {name: _audit_part(result, find_section, with_images) for name, result in results.items()}
+    return _render("comparison.html", title=title, results=results, parts=parts, tables=tables, note=note)
+
+
+def _audit_part(result: AuditResult, find_section: FindSection, with_images: bool) -> str:
+    try:
+        return _render("one_audit.html", audit=_view(result, find_section, with_images))
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, jinja2.UndefinedError) as error:
+        # Version 1 holds a defence's details once, in a free form, so damage to them shows only here.
+        if isinstance(result, Version1Result) and result.folder and result.details:
+            raise damaged(result.folder / SUMMARY, "a field of details is missing or of the wrong type") from error
+        raise
 
 
 def _render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
 
 
+@cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("seawall.report"),
@@ -53,6 +67,7 @@ def _environment() -> jinja2.Environment:
     )
     words = wording.percent, wording.span, wording.duration, wording.radius, wording.threat, wording.standing
     environment.filters.update({word.__name__: word for word in words}, count_of="{:,}".format)
+    environment.filters["stages_caption"] = wording.stages_caption
     environment.filters["inline"] = lambda png: "data:image/png;base64," + base64.b64encode(png).decode()
     return environment
 

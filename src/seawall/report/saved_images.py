@@ -20,9 +20,9 @@ def require_png_channels(channels: int) -> None:
 
 
 def save_images(result: AuditResult, out: Path, progress: bool = True) -> None:
-    """Write the counterexamples that an 8-bit file keeps whole. On a curve, each eps has a folder of its own."""
+    """Write the counterexamples that an 8-bit file keeps whole. Each smaller eps of a curve has a folder inside."""
     threats = result.evidence.threats
-    places = [f"eps-{wording.radius(threat.eps).replace('/', '-')}/" for threat in threats] if threats[1:] else [""]
+    places = [f"eps-{wording.radius(threat.eps).replace('/', '-')}/" for threat in threats[:-1]] + [""]
     files = [place + pattern for place in places for pattern in (INDEX, "*/*.png")]
     with output_folder(out, "images", files=files) as folder:
         for place, threat, point in zip(places, threats, result.curve, strict=True):

@@ -7,7 +7,7 @@ from seawall.auditing.checks import Check
 from seawall.auditing.result import AuditResult
 from seawall.auditing.verification import Verification
 from seawall.report.tables import Table
-from seawall.report.wording import duration, percent, radius, span
+from seawall.report.wording import duration, percent, radius, span, stages_caption
 
 STATUS_WIDTH = 16
 
@@ -60,7 +60,4 @@ def _stages(result: AuditResult) -> Table:
         (stage.name, "" if result.draws else f"{stage.broke:,}", f"{stage.passes:,}", duration(stage.seconds))
         for stage in result.stages
     ]
-    caption = "A pass takes one image forward or backward."
-    if len(result.curve) > 1:
-        caption += f" Breaks are counted at {radius(result.eps)}, and costs over all the radii."
-    return Table(("attack", "" if result.draws else "new breaks", "passes", "time"), rows, caption)
+    return Table(("attack", "" if result.draws else "new breaks", "passes", "time"), rows, stages_caption(result))

@@ -1,6 +1,7 @@
 """Figures as text, the same on every page and in the terminal."""
 
 from seawall.auditing.result import AuditResult
+from seawall.auditing.stored_v1 import Version1Result
 
 
 def percent(share: float) -> str:
@@ -18,8 +19,10 @@ def duration(seconds: float) -> str:
 
 
 def radius(eps: float) -> str:
-    levels = round(eps * 255)
-    return f"{levels}/255" if 0 < levels < 50 and abs(eps * 255 - levels) < 1e-6 else f"{eps:g}"
+    """In 8-bit levels where that is how it was typed, as 8/255 or 0.5/255."""
+    levels = round(eps * 255, 2)
+    in_levels = 0 < levels < 50 and abs(eps * 255 - levels) < 1e-6 and abs(eps - round(eps, 4)) > 1e-8
+    return f"{levels:g}/255" if in_levels else f"{eps:g}"
 
 
 def threat(result: AuditResult) -> str:
@@ -28,3 +31,14 @@ def threat(result: AuditResult) -> str:
 
 def standing(result: AuditResult) -> str:
     return "cut short" if result.cut_short else "reliable" if result.reliable else "not reliable"
+
+
+def stages_caption(result: AuditResult) -> str:
+    words = "A pass takes one image forward or backward."
+    if result.draws:
+        return f"{words} The model is randomised, so no single attack breaks an image: each can lower the figure."
+    if len(result.curve) == 1:
+        return words
+    if isinstance(result, Version1Result):
+        return f"{words} Breaks and costs are summed over all the radii."
+    return f"{words} Breaks are counted at {radius(result.eps)}, and costs over all the radii."
