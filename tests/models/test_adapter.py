@@ -196,9 +196,30 @@ def test_verdicts_are_never_made_in_tf32(case):
 
     result = case.audit(model)
     assert torch.backends.cudnn.conv.fp32_precision == "tf32"
-    assert (modes[True], "ieee" in modes[False]) == ({"tf32"}, True)
+    assert (modes[True], modes[False] > {"tf32"}) == ({"tf32"}, True)
     assert torch.equal(case.model(result.adversarial).argmax(1) == case.y, result.robust)
     assert torch.equal(result.clean_predictions, case.model(case.x).argmax(1))
+
+
+@pytest.mark.parametrize("matmul", ["highest", "high", "medium"])
+def test_a_model_may_use_torchs_older_precision_switches(case, matmul):
+    def switches():
+        return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+    def model(x):
+        seen.add(switches())
+        with torch.backends.cudnn.flags(enabled=False):
+            return case.model(x)
+
+    seen = set()
+    torch.set_float32_matmul_precision(matmul)
+    try:
+        before = switches()
+        case.audit(model, eps=0)
+        assert (switches(), torch.get_float32_matmul_precision()) == (before, matmul)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert (False, False) in seen
 
 
 class Recurrent(nn.Module):

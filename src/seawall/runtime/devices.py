@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -61,8 +61,16 @@ def full_precision() -> Iterator[None]:
     operations = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
     with ExitStack() as undo:
         for operation in operations:
-            if operation.fp32_precision not in ("none", "ieee"):
-                undo.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+            undo.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+        # torch has two sets of switches. A model that reads the older ones gets an error unless both sets agree.
+        for switch in backends.cudnn, backends.cuda.matmul:
+            with suppress(RuntimeError):
+                if switch.allow_tf32:
+                    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                    undo.callback(setattr, switch, "allow_tf32", True)
+                    switch.allow_tf32 = False
+        for operation in operations:
+            if operation.fp32_precision != "none":
                 operation.fp32_precision = "ieee"
         yield
 
