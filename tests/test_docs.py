@@ -28,6 +28,7 @@ def test_the_tutorials_commands_run(cli, tmp_path, monkeypatch):
         arguments = shlex.split(line)[1:]
         shorter = {"train": ["--epochs", 2], "audit": ["--effort", "quick"]}.get(arguments[0], [])
         assert cli(*arguments, *shorter)[0] == 0, line
+    exec(blocks("docs/results.md", "python")[0], {})
     assert all(Path(name).stat().st_size for name in ("model.onnx", "comparison/models.tex", "predictions.csv"))
 
 

@@ -19,6 +19,7 @@ from seawall.auditing.sharing import shareable
 from seawall.auditing.stored import SUMMARY_FORMAT
 from seawall.report.terminal import audit_tables
 
+ROOT = Path(__file__).parents[2]
 VERSION_1 = Path(__file__).parent / "audits-0.1.0"
 RIVAL = "from torch import nn\n\ndef build():\n    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 3))\n"
 
@@ -92,6 +93,12 @@ def test_the_summary_keeps_every_field_of_version_1(folder):
     old, new = (json.loads((place / "result.json").read_text()) for place in (VERSION_1 / "curve", folder))
     assert (old["version"], new["version"]) == (1, 2)
     assert old.keys() <= new.keys()
+
+
+def test_the_manual_names_every_field_of_the_summary(folder):
+    fields, page = json.loads((folder / "result.json").read_text()), (ROOT / "docs/results.md").read_text()
+    names = [*fields, *fields["curve"][0], *fields["stages"][0], *fields["checks"][0]]
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 def test_a_shared_folder_has_no_images_and_no_absolute_paths_and_moves_with_its_project(cli, tmp_path, monkeypatch):

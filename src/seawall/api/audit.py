@@ -80,8 +80,10 @@ def audit(
         norm: "linf" or "l2".
         effort: "quick", "standard" or "thorough".
         seed: The seed of every random choice.
-        out: A folder for the result and its report. The same call again resumes the audit, or loads it.
-        save_images: Also write the 8-bit counterexamples as PNG files, in the folder `images` inside `out`.
+        out: A folder for the result and its report. The same call again resumes the audit, or loads it. It holds
+            perturbations and hashes, and of the images only those in the report's gallery.
+        save_images: Also write the 8-bit counterexamples as PNG files, in the folder `images` inside `out`. Each
+            smaller eps of a curve has a folder inside that.
         n: Audit a random sample of this many images.
         split_of: A run's folder. Audit on the images that it held out, at its image size.
         minutes: Stop attacking after this long. The result is then labelled as cut short.

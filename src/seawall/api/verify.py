@@ -31,7 +31,8 @@ def verify(result: AuditResult, model: Model, data: Data | None = None, *, progr
     Args:
         result: What `load_audit` or `audit` returned.
         model: The audited model. It is called with the audit's settings, and is left as it was found.
-        data: The audited data, in any form that `audit` takes. By default, the result finds its own.
+        data: The audited data, in any form that `audit` takes. By default, the result finds its own, by the
+            data's name or its path. A stored audit of tensors, a Dataset or a DataLoader needs it.
         progress: Show the fresh attack's progress on standard error.
     """
     if not isinstance(result, AuditResult):
