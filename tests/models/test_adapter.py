@@ -1,5 +1,6 @@
 """The judge is the model as its user calls it, and nothing about it is guessed from the user's sample."""
 
+import copy
 import csv
 import io
 
@@ -185,6 +186,17 @@ def test_a_models_own_log_of_its_calls_is_no_state(case):
     model = Stateful(case.model, lambda self, x: self.history.append(len(x) * (1 + x.requires_grad)) or x)
     result = case.audit(model)
     assert (result.reliable, result.passes) == (True, sum(model.history))
+
+
+def test_a_model_that_rounds_its_own_input_gets_the_pixels_whole(case):
+    half, given = copy.deepcopy(case.model).bfloat16(), set()
+
+    def model(x):
+        given.add(x.dtype)
+        return half(x.bfloat16())
+
+    assert case.audit(model, effort="quick").reliable
+    assert given == {torch.float32}
 
 
 def test_verdicts_are_never_made_in_tf32(case):

@@ -78,7 +78,8 @@ class ModelAdapter:
         self.batch_size = (options.batch_size or fit_batch_size(self.call, self.probes[:2])) if takes_batches else 1
         raw = self._score_probes()
         self.format = find_format(self.call, self.probes[0], raw, options.scores)
-        self.precision = find_precision(self.call.dtype, raw)
+        weight = guard.first_weight()
+        self.precision = find_precision(self.call.dtype if weight is None else weight.dtype, raw)
         self.probe_scores = self.format.per_class(raw)
         self.outputs, self.classes = raw.shape[1], self.probe_scores.shape[1]
         few = min(2, self.batch_size)

@@ -15,6 +15,7 @@ from seawall.runtime.errors import InputError
 from seawall.runtime.seeds import seeded
 
 Model = Callable[..., Any]
+Placement = tuple[torch.device, torch.dtype]
 
 # From (batch, channels, height, width) to the layout in which a user's arrays came.
 LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -80,22 +81,32 @@ def find_call(guess: ModelCall, layouts: Sequence[str], pixels: Tensor, guard: M
     ) from errors[0]
 
 
-def _first_call(call: ModelCall, pixels: Tensor, guard: ModelGuard) -> ModelCall:
-    call = _beside_weights(call, guard)
-    try:
-        with guard.watching():
-            call(pixels.to(call.device))
-    except MODEL_ERRORS:
-        # A function's modules come to light only as it runs, so the failure may just be the wrong dtype or device.
-        if (revised := _beside_weights(call, guard)) == call:
-            raise
-        return _first_call(revised, pixels, guard)
-    return _beside_weights(call, guard)
+def _first_call(guess: ModelCall, pixels: Tensor, guard: ModelGuard) -> ModelCall:
+    """A function's modules come to light only as it runs, so each try may bring new placements to try."""
+    worked: set[Placement] = set()
+    errors: dict[Placement, Exception] = {}
+    while left := [one for one in _placements(guess, guard) if one not in errors]:
+        call = replace(guess, device=left[0][0], dtype=left[0][1])
+        if left[0] in worked:
+            return call
+        try:
+            with guard.watching():
+                call(pixels.to(call.device))
+            worked.add(left[0])
+        except MODEL_ERRORS as error:
+            errors[left[0]] = error
+    raise errors[_of_weights(guess, guard)]
 
 
-def _beside_weights(call: ModelCall, guard: ModelGuard) -> ModelCall:
+def _of_weights(guess: ModelCall, guard: ModelGuard) -> Placement:
     weight = guard.first_weight()
-    return call if weight is None else replace(call, device=weight.device, dtype=weight.dtype)
+    return (guess.device, guess.dtype) if weight is None else (weight.device, weight.dtype)
+
+
+def _placements(guess: ModelCall, guard: ModelGuard) -> list[Placement]:
+    """Best first. The images keep their dtype where the model takes it: it may work on them before it rounds them."""
+    device, dtype = _of_weights(guess, guard)
+    return [(device, guess.dtype), (device, dtype), (guess.device, guess.dtype)]
 
 
 def require_one_layout(call: ModelCall, pixels: Tensor) -> None:
