@@ -3,22 +3,22 @@
 import pkgutil
 from fractions import Fraction
 from importlib import import_module
-from pathlib import Path
 
+from seawall import threats
 from seawall.runtime.errors import InputError, look_up
 from seawall.threats.threat import Threat
 
 Eps = float | str | Fraction
 
 
-def _find_threats() -> dict[str, type[Threat]]:
+def find_threats() -> dict[str, type[Threat]]:
     """Each file of this package that subclasses `Threat` adds its norm."""
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        import_module(f"{__package__}.{module.name}")
+    for module in pkgutil.iter_modules(threats.__path__):
+        import_module(f"{threats.__name__}.{module.name}")
     return {kind.norm: kind for kind in Threat.__subclasses__()}
 
 
-THREATS = _find_threats()
+THREATS = find_threats()
 
 
 def parse_eps(eps: Eps) -> float:
