@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from conftest import write_photos
 
 import seawall
+from seawall.auditing import checks
 from seawall.runtime.seeds import seeded
 
 ROOT = Path(__file__).parents[1]
@@ -57,10 +59,31 @@ def test_the_examples_of_extending_run(cli, tmp_path, monkeypatch):
     assert seawall.load("runs/paired").about.plan.settings["pairing"] == 0.2
 
 
-@pytest.mark.parametrize("page", ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))])
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", (ROOT / page).read_text())
-    assert [link for link in links if not ((ROOT / page).parent / link).exists()] == []
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_audits_page_explains_each_check_in_order():
+    section = (ROOT / "docs/audit.md").read_text().partition("## Checks")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| (.+?) \|", section, re.MULTILINE)[1:] == list(checks.ALL)
+
+
+def test_the_architecture_page_has_the_layers_and_names_only_files_that_exist():
+    page, source = (ROOT / "docs/architecture.md").read_text(), ROOT / "src/seawall"
+    rows = re.findall(r"^\| (`.+?) \|", page.partition("## Where to add")[0], re.MULTILINE)
+    layers = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]["layers"]
+    assert [" | ".join(re.findall(r"`(\w+)", row)) for row in rows] == layers
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", page)
+    assert [path for path in paths if not (ROOT / path).exists() and not any(source.rglob(path.rstrip("/")))] == []
 
 
 @pytest.mark.parametrize(
