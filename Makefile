@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/seawall demo
@@ -15,6 +15,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The API reference, from the docstrings. Open build/api/index.html.
+docs: $(VENV)/.installed-dev
+	$(BIN)/python docs/reference.py build/api
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -23,18 +23,36 @@ class OtherImages(InputError):
 
 @dataclass(frozen=True, eq=False)
 class ImageIdentity:
+    """What an audit keeps of its images.
+
+    Attributes:
+        shape: Their (channels, height, width).
+        dtype: The type of their pixels.
+        fingerprints: A 64-bit hash of each image.
+    """
+
     shape: Shape
     dtype: torch.dtype
-    fingerprints: Tensor  # a 64-bit hash of each image
+    fingerprints: Tensor
 
     @classmethod
     def of(cls, pixels: Tensor) -> Self:
+        """The identity of some images.
+
+        Args:
+            pixels: A batch of them.
+        """
         channels, height, width = pixels.shape[1:]
         levels = ((as_floats(chunk).float() * STEPS).round().to(torch.uint16) for chunk in _chunks(pixels))
         hashes = [ImageSet(chunk, torch.zeros(len(chunk))).fingerprints() for chunk in levels]
         return cls((channels, height, width), pixels.dtype, torch.cat(hashes))
 
     def same_images(self, other: "ImageIdentity") -> bool:
+        """Whether both stand for the same images in the same order.
+
+        Args:
+            other: Another audit's identity.
+        """
         return self.shape == other.shape and torch.equal(self.fingerprints, other.fingerprints)
 
 

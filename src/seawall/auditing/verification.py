@@ -48,9 +48,9 @@ class Verification:
     notes: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
 
-    def adding(self, problems: list[str], notes: list[str]) -> "Verification":
-        """A copy with more problems and notes."""
-        return replace(self, problems=[*self.problems, *problems], notes=[*self.notes, *notes])
+
+def _adding(found: Verification, problems: list[str], notes: list[str]) -> Verification:
+    return replace(found, problems=[*found.problems, *problems], notes=[*found.notes, *notes])
 
 
 def mismatch(result: AuditResult, reason: str) -> Verification:
@@ -74,10 +74,10 @@ def check_audit(models: Models, result: AuditResult, update: Update) -> Verifica
     if outside := count_outside(models.adapter, result):
         problems.append(f"{outside:,} counterexamples are outside the threat.")
     found = replace(found, problems=[*problems, *found.problems], notes=[*_labels(result), *found.notes])
-    found = found.adding(*_repeat_checks(models, result))
+    found = _adding(found, *_repeat_checks(models, result))
     if not found.problems:
         fresh = _fresh_attack(models, result, found.curve, update)
-        found = replace(found, after_fresh_attack=fresh).adding(*_lowered(result, fresh, allowance))
+        found = _adding(replace(found, after_fresh_attack=fresh), *_lowered(result, fresh, allowance))
     return replace(found, not_checked=_not_checked(result, found))
 
 

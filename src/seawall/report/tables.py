@@ -39,14 +39,24 @@ def _for_latex(cell: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
+    """A table of text, as `compare` gives it.
+
+    Attributes:
+        header: The name of each column.
+        rows: The cells of each row.
+        caption: What the figures were measured on.
+    """
+
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
 
     def csv(self) -> str:
+        """Without the caption. A cell that a spreadsheet would run as a formula starts with an apostrophe."""
         return "".join(map(_csv_line, (self.header, *self.rows)))
 
     def markdown(self) -> str:
+        """The caption, and then the table."""
         lines = [f"| {' | '.join(map(_for_markdown, row))} |" for row in (self.header, *self.rows)]
         lines.insert(1, "|---" * len(self.header) + "|")
         if self.caption:
@@ -54,6 +64,7 @@ class Table:
         return "\n".join(lines) + "\n"
 
     def latex(self) -> str:
+        """A `table` environment that needs no package."""
         header, *rows = (" & ".join(map(_for_latex, row)) + r" \\" for row in (self.header, *self.rows))
         lines = [
             r"\begin{table}",
@@ -71,5 +82,9 @@ class Table:
         return "\n".join(lines) + "\n"
 
     def files(self, stem: str) -> dict[str, str]:
-        """The name and the content of a file in each format."""
+        """The name and the content of a file in each format.
+
+        Args:
+            stem: The files' name, without a suffix.
+        """
         return {f"{stem}.md": self.markdown(), f"{stem}.tex": self.latex(), f"{stem}.csv": self.csv()}
