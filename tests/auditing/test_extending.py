@@ -1,6 +1,7 @@
 """Attacks, attack losses and guides from a package outside the source tree."""
 
 import importlib
+import json
 import sys
 
 import pytest
@@ -70,3 +71,14 @@ def test_an_offered_guide_leads_the_search_and_clears_the_doubt(plugins, case):
     assert torch.equal(result.robust, case.robust())
     assert result.reliable
     assert any("my guide" in finding for finding in result.findings)
+
+
+def test_the_command_line_takes_an_attack_by_either_name(plugins, cli, cnn_run, tmp_path):
+    def audit(*names):
+        options = "--data", "sample", "--eps", 0.02, "--n", 10, "--effort", "quick", "--json"
+        return cli("audit", cnn_run, *options, *(f"--attack={name}" for name in names), "--out", tmp_path / "audit")
+
+    status, _, error = audit("pgd")
+    assert (status, "file.py:function" in error) == (2, True)
+    stages = json.loads(audit("their_attacks:foolbox_pgd", f"{plugins.__file__}:foolbox_pgd")[1])["stages"]
+    assert [stage["name"] for stage in stages[-2:]] == ["your attack 1: foolbox_pgd", "your attack 2: foolbox_pgd"]

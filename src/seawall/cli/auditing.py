@@ -31,6 +31,7 @@ def audit(
     protocol: Annotated[str, Option(help="seawall, autoattack, ecoc-paper or sodef-paper.")] = "seawall",
     minutes: Annotated[float | None, Option(help="Stop after this long, with a result labelled as cut short.")] = None,
     surrogate: Annotated[list[str] | None, Option(help="Another model, whose gradients may guide attacks.")] = None,
+    attack: Annotated[list[str] | None, Option(help="Your own attack, as file.py:function. It runs last.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
     save_images: Annotated[bool, Option("--save-images", help="Also write the counterexamples as PNG.")] = False,
     fail_under: Annotated[
@@ -59,6 +60,7 @@ def audit(
         _audit,
         Opening(model, weights, mean, std, size, backbone, recipe, network),
         surrogate or [],
+        attack or [],
         device,
         data=data,
         eps=_radii(eps),
@@ -86,10 +88,16 @@ def audit(
         raise Exit(TOO_LOW if result.robust_accuracy < fail_under else UNRELIABLE)
 
 
-def _audit(model: Opening, surrogates: list[str], device: str | None, **named: Any) -> None:
+def _audit(model: Opening, surrogates: list[str], attacks: list[str], device: str | None, **named: Any) -> None:
     from seawall.api.audit import audit
+    from seawall.runtime.user_code import import_function
 
-    audit(model.open(device), surrogates=[Opening(name).open(device) for name in surrogates], **named)
+    audit(
+        model.open(device),
+        surrogates=[Opening(name).open(device) for name in surrogates],
+        attacks=[import_function(name) for name in attacks],
+        **named,
+    )
 
 
 def _radii(texts: list[str]) -> list[str]:

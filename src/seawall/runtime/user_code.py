@@ -13,6 +13,8 @@ from seawall.runtime.errors import InputError, unknown
 def import_function(source: str) -> Callable[..., Any]:
     """What `file.py:function` or `package.module:function` names."""
     place, _, name = source.rpartition(":")
+    if not place:
+        raise InputError(f"Name your function as file.py:function or package.module:function, and not as {source}.")
     try:
         module = _run_file(Path(place).expanduser()) if place.endswith(".py") else import_module(place)
     except InputError:
