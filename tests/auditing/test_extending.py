@@ -62,7 +62,9 @@ def pair():
 def test_an_attack_alone_reaches_the_truth(plugins, pair, name):
     result = pair.audit(attacks=[getattr(plugins, name)], protocol=plugins.no_attack)
     assert torch.equal(result.robust, pair.robust())
-    assert [stage.broke for stage in result.stages if name in stage.name] == [(pair.robust(eps=0) & ~pair.robust()).sum()]
+    assert [stage.broke for stage in result.stages if name in stage.name] == [
+        (pair.robust(eps=0) & ~pair.robust()).sum()
+    ]
     assert_valid(result, pair.model, pair.x, pair.y)
 
 

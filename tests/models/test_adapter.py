@@ -110,6 +110,28 @@ def test_signals_with_one_axis_get_their_figure():
     assert torch.equal(result.robust, case.robust())
 
 
+def test_a_model_that_pools_signals_over_time_gets_their_figure():
+    case = linear_case(shape=(1, 1, 16))
+    signals = case.x[:, 0].repeat(1, 6, 1)
+    result = Case(lambda x: case.model[1](x.mean(1)), signals, case.y).audit()
+    assert torch.equal(result.robust, case.robust())
+
+
+def test_signals_are_never_transposed_silently():
+    case = linear_case(shape=(1, 4, 16))
+    signals = case.x[:, 0].transpose(1, 2)
+    with pytest.raises(seawall.InputError, match=r"no channel axis.*x\[:, 0\]"):
+        Case(lambda x: case.model(x.transpose(1, 2)), signals, case.y).audit()
+    mended = Case(lambda x: case.model(x[:, 0].transpose(1, 2)), signals[:, None], case.y)
+    assert torch.equal(mended.audit().robust, case.robust())
+
+
+def test_a_generator_of_the_models_own_is_not_taken_for_a_second_layout(case):
+    generator = torch.Generator().manual_seed(0)
+    model = Wrapped(case.model, after=lambda z: z + torch.randn(z.shape, generator=generator))
+    assert Case(model, case.x[:, 0], case.y).audit(eps=0).draws
+
+
 @pytest.mark.parametrize("batch_size", [1, None])
 def test_a_model_that_takes_one_image_gets_the_bare_figure(batch_size):
     case, sizes = linear_case(count=10), set()

@@ -46,8 +46,8 @@ def adapted(model: Model, images: ImageSet, options: CallOptions, seed: int) -> 
         probes = probe_images(images.shape).to(images.batch(slice(1))[0].dtype)
         layouts = ["NCHW"] if about(model).shape else list(dict.fromkeys(("NCHW", images.given_as)))
         adapter = ModelAdapter(model, probes, layouts, options, guard, PassCounter())
-        if "NHWC" in layouts and adapter.call.layout == "NCHW":
-            require_one_layout(adapter.call, adapter.probes[:1])
+        if adapter.call.layout != layouts[-1]:
+            require_one_layout(adapter.call, layouts[-1], adapter.probes[: min(2, adapter.batch_size)])
         yield adapter
 
 

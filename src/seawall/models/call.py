@@ -23,6 +23,11 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "NHWC": lambda pixels: pixels.permute(0, 2, 3, 1).contiguous(),
     "NHW": lambda pixels: pixels[:, 0],
 }
+# For messages: each one's axes, and the step that gives it.
+OTHER_LAYOUTS = {
+    "NHWC": ("are channels-last, as (count, height, width, channels)", "x.permute(0, 2, 3, 1)"),
+    "NHW": ("have no channel axis, as (count, height, width)", "x[:, 0]"),
+}
 MODEL_ERRORS = RuntimeError, AssertionError, ValueError, IndexError
 
 
@@ -64,15 +69,16 @@ class ModelCall:
 
 def find_call(guess: ModelCall, layouts: Sequence[str], pixels: Tensor, guard: ModelGuard) -> tuple[ModelCall, bool]:
     """The first of these layouts that works, and whether the model takes several images at once."""
-    errors = []
+    errors: list[Exception] = []
     for count in dict.fromkeys((len(pixels), 1)):
         for layout in layouts:
             try:
                 return _first_call(replace(guess, layout=layout), pixels[:count], guard), count > 1
-            except InputError:
-                raise
             except MODEL_ERRORS as error:
                 errors.append(error)
+        # The model ran, and what it returned was refused. Of the layouts, the user's own comes last.
+        if refusals := [error for error in errors if isinstance(error, InputError)]:
+            raise refusals[-1]
     if "does not require grad" in str(errors[0]):  # it began a backward pass, and found its weights frozen
         guard.reset()
         raise stateful_error([]) from errors[0]
@@ -109,20 +115,24 @@ def _placements(guess: ModelCall, guard: ModelGuard) -> list[Placement]:
     return [(device, guess.dtype), (device, dtype), (guess.device, guess.dtype)]
 
 
-def require_one_layout(call: ModelCall, pixels: Tensor) -> None:
-    """Channels-last arrays are ambiguous for a model that also runs on them with their channels first."""
-    try:
+def require_one_layout(call: ModelCall, given: str, pixels: Tensor) -> None:
+    """Arrays in another layout are ambiguous for a model that runs on both, with different scores."""
+
+    def scores(layout: str) -> Tensor:
         with seeded(0):
-            channels_last = replace(call, layout="NHWC")(pixels)
+            return replace(call, layout=layout)(pixels).nan_to_num(0, 0, 0)
+
+    try:
+        as_given = scores(given)
     except MODEL_ERRORS:
         return
-    with seeded(0):
-        channels_first = call(pixels)
-    if channels_last.shape != channels_first.shape or not torch.allclose(
-        channels_last, channels_first, atol=1e-4 * float(channels_first.nan_to_num(0, 0, 0).abs().max()), equal_nan=True
-    ):
+    first, again = scores(call.layout), scores(call.layout)
+    # A model may have a generator of its own, which no seed fixes.
+    allowed = 1e-4 * first.abs().max() + 10 * (first - again).abs().max()
+    if as_given.shape != first.shape or (as_given - first).abs().max() > allowed:
+        axes, step = OTHER_LAYOUTS[given]
         raise InputError(
-            "The images are channels-last, as (count, height, width, channels). The model runs both on that layout "
-            "and on channels first, with different scores. Pass the images as (count, channels, height, width) and, "
-            "if the model wants channels last, let it begin with permute(0, 2, 3, 1)."
+            f"The images {axes}. The model runs both on that layout and on (count, channels, height, width), with "
+            f"different scores. Pass the images in the second form and, if the model wants the first, let it begin "
+            f"with {step}."
         )
