@@ -19,7 +19,9 @@ class Case:
 
     def audit(self, model=None, norm="linf", eps=None, **options):
         eps = EPS[norm] if eps is None else eps
-        return seawall.audit(model or self.model, (self.x, self.y), eps, norm, progress=False, **options)
+        # Proofs would settle most images of these models, and leave the attacks untested.
+        options = {"proofs": "prove" in options, "progress": False} | options
+        return seawall.audit(model or self.model, (self.x, self.y), eps, norm, **options)
 
     def worst_lead(self, norm="linf", eps=None):
         """Each image's smallest possible lead over any other class."""

@@ -35,7 +35,7 @@ from seawall.report import saved_images
 from seawall.runtime import storage
 from seawall.runtime.code_digest import code_digest
 from seawall.runtime.devices import Device
-from seawall.runtime.errors import InputError, look_up, require_positive, require_whole
+from seawall.runtime.errors import InputError, look_up, require_positive, require_seconds, require_whole
 from seawall.runtime.outputs import DraftFolder, draft_folder
 from seawall.runtime.progress import tell
 from seawall.runtime.ranks import together
@@ -59,6 +59,8 @@ def audit(
     n: int | None = None,
     split_of: storage.PathLike | None = None,
     minutes: float | None = None,
+    prove: float | None = None,
+    proofs: bool = True,
     surrogates: Sequence[Model] = (),
     attacks: Sequence[OutsideAttack] = (),
     protocol: str | Protocol = "seawall",
@@ -72,6 +74,8 @@ def audit(
     progress: bool = True,
 ) -> AuditResult:
     """Attack a classifier, and count the images that it gets right whatever the attacks do within `eps`.
+
+    Where the model allows it, the audit also proves images robust, which gives a lower bound beside that count.
 
     Args:
         model: Maps (batch, channels, height, width) pixels in [0, 1] to class scores. It is left as it was found.
@@ -87,6 +91,9 @@ def audit(
         n: Audit a random sample of this many images.
         split_of: A run's folder. Audit on the images that it held out, at its image size.
         minutes: Stop attacking after this long. The result is then labelled as cut short.
+        prove: Search for a proof or a counterexample for at most this many seconds on each image that is still open.
+            Several eps values share them. By default, only the cheap bounds run.
+        proofs: With False, nothing is proved, and every image is attacked.
         surrogates: Other models for the same task, whose gradients may guide the attacks.
         attacks: Your own attacks, to run on the images that the protocol leaves standing. Each is called as
             `attack(model, images, labels, eps)`, with a module from pixels to logits, and returns one image for each.
@@ -103,6 +110,9 @@ def audit(
     look_up("effort", effort, EFFORTS)
     require_whole(seed=seed, n=n, batch_size=batch_size)
     require_positive(n=n, minutes=minutes, batch_size=batch_size)
+    require_seconds(prove=prove)
+    if prove and not proofs:
+        raise InputError("prove gives time to proofs, but proofs are switched off. Leave one of the two out.")
     if save_images and out is None:
         raise InputError("save_images needs a folder. Give out as well.")
     deadline = time.monotonic() + 60 * (minutes or math.inf)
@@ -113,6 +123,8 @@ def audit(
             effort=effort,
             seed=int(seed),
             attacks=name_attacks(_functions("attacks", attacks)),
+            proofs=bool(proofs),
+            prove=float(prove or 0),
             ranks=stack.enter_context(together(distributed)),
         )
         ranks, folder = config.ranks, None
@@ -188,6 +200,8 @@ def _settings(config: AuditConfig, models: Models, minutes: float | None) -> dic
         "effort": config.effort,
         "seed": config.seed,
         "minutes": minutes,
+        "proofs": config.proofs,
+        "prove": config.prove,
         "surrogates": [weights_digest(surrogate) for surrogate in models.surrogates],
         "attacks": [code_digest(attack) for attack in config.attacks.values()],
         "mean": normalise and normalise.mean.flatten().tolist(),

@@ -19,24 +19,29 @@ from seawall.models.behaviour import probe_behaviour
 from seawall.models.call import LAYOUTS
 from seawall.models.foreign import is_library, runs_code
 from seawall.models.score_format import AmbiguousScores
-from seawall.runtime.errors import InputError, look_up
+from seawall.runtime.errors import InputError, look_up, require_seconds
 from seawall.runtime.progress import progress_bar
 
 
-def verify(result: AuditResult, model: Model, data: Data | None = None, *, progress: bool = True) -> Verification:
+def verify(
+    result: AuditResult, model: Model, data: Data | None = None, *, prove: float = 120.0, progress: bool = True
+) -> Verification:
     """Check that an audit agrees with its own evidence, its data and its model, and withstands a short fresh attack.
 
-    A confirmed figure is still an upper bound: its breaks are real, but a stronger attack may find more.
+    A confirmed figure is still an upper bound: its breaks are real, but a stronger attack may find more. Each
+    proved image is proved again.
 
     Args:
         result: What `load_audit` or `audit` returned.
         model: The audited model. It is called with the audit's settings, and is left as it was found.
         data: The audited data, in any form that `audit` takes. By default, the result finds its own, by the
             data's name or its path. A stored audit of tensors, a Dataset or a DataLoader needs it.
-        progress: Show the fresh attack's progress on standard error.
+        prove: The most seconds for each proof that needed a search. One that takes longer is listed in `not_checked`.
+        progress: Show the progress on standard error.
     """
     if not isinstance(result, AuditResult):
         raise InputError(f"verify takes a result, not {type(result).__name__}. Open a folder with load_audit first.")
+    require_seconds(prove=prove)
     try:
         with torch.inference_mode(False):
             result = _with_images(result, data)
@@ -49,7 +54,7 @@ def verify(result: AuditResult, model: Model, data: Data | None = None, *, progr
             return mismatch(result, f"The model's weights are not those that were audited: {counts}.")
         first = ImageSet(result.original, result.labels).batch(slice(3))[0]
         models = Models(adapter, probe_behaviour(adapter, first.to(adapter.device)))
-        return check_audit(models, result, stack.enter_context(progress_bar("Attacking afresh", progress)))
+        return check_audit(models, result, prove, stack.enter_context(progress_bar("Verifying", progress)))
 
 
 def recorded_model(result: AuditResult) -> str:

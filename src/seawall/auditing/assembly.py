@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from seawall.auditing import sanity
+from seawall.auditing import proving, sanity
 from seawall.auditing.checkpoints import Checkpoints
 from seawall.auditing.config import AuditConfig, Models
+from seawall.auditing.evidence import Evidence
+from seawall.auditing.log import AuditLog
 from seawall.auditing.protocols.default import Seawall
 from seawall.auditing.provenance import Provenance
 from seawall.auditing.result import AuditResult
@@ -40,10 +42,20 @@ def assemble_result(
     """With a folder, the work is saved there as it goes, and is resumed from there."""
     adapter, first_looks = models.adapter, models.adapter.counter.count
 
-    def run(models: Models, name: str, title: str) -> AuditResult:
+    def attack(models: Models, config: AuditConfig, name: str, title: str) -> tuple[Evidence, AuditLog]:
         with progress_bar(title, progress) as update:
             checkpoints = Checkpoints(folder, name) if folder else None
-            evidence, log = run_audit(models, images, config, deadline=deadline, update=update, checkpoints=checkpoints)
+            return run_audit(models, images, config, deadline=deadline, update=update, checkpoints=checkpoints)
+
+    def run(models: Models, config: AuditConfig, name: str, title: str) -> AuditResult:
+        evidence, log = attack(models, config, name, title)
+        refusal = log.findings.get(proving.REFUSED)
+        if refusal and log.has_proofs:
+            # A late refusal voids the earlier proofs, and what they covered was never attacked.
+            void = AuditLog(findings={proving.REFUSED: refusal}, passes=log.passes, seconds=log.seconds)
+            evidence, log = attack(models, replace(config, proofs=False), f"unproved_{name}", f"{title} without proofs")
+            log.merge(void)
+        provable = config.proofs and not refusal
         return AuditResult(
             protocol=config.protocol.name,
             effort=config.effort,
@@ -54,7 +66,12 @@ def assemble_result(
                 *sanity.notes_on(evidence, adapter.classes),
                 *_notes_on_model(adapter, images),
             ],
-            stages=[stage for stage in log.stages.values() if stage.passes or stage.withstood is not None],
+            provable=provable,
+            stages=[
+                stage
+                for stage in log.stages.values()
+                if stage.passes or stage.withstood is not None or (provable and stage.name in proving.STAGES)
+            ],
             passes=log.passes,
             seconds=log.seconds,
             seconds_per_image=log.clean_seconds / len(images),
@@ -65,7 +82,7 @@ def assemble_result(
             read_images=lambda: images.pixels,
         )
 
-    result, started = run(models, "model", "Auditing"), time.monotonic()
+    result, started = run(models, config, "model", "Auditing"), time.monotonic()
     details, passes = config.ranks.decide(lambda: _describe(adapter, images, result))
     seconds = time.monotonic() - started
     if metrics := about(adapter.model).metrics:
@@ -73,7 +90,7 @@ def assemble_result(
     if isinstance(adapter.model, SitsOnBackbone) and isinstance(config.protocol, Seawall):
         backbone = adapter.for_model(adapter.model.undefended(), "backbone")
         behaviour = probe_behaviour(backbone, images.batch(slice(3))[0].to(adapter.device))
-        alone = run(Models(backbone, behaviour), "backbone", "Auditing the backbone alone")
+        alone = run(Models(backbone, behaviour), replace(config, prove=0), "backbone", "Auditing the backbone alone")
         details["backbone"] = _beside_backbone(result, alone)
         passes, seconds = passes + alone.passes, seconds + alone.seconds
     return replace(

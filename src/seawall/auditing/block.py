@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from seawall.auditing import checks, controls, randomised
+from seawall.auditing import checks, controls, proving, randomised
 from seawall.auditing.checks import Check, verdict
 from seawall.auditing.config import AuditConfig, Models
 from seawall.auditing.context import AttackContext, SearchState
@@ -15,6 +15,7 @@ from seawall.auditing.evidence import Evidence, Examples
 from seawall.auditing.journal import Journal, StepStore
 from seawall.auditing.ledger import Ledger
 from seawall.auditing.log import AuditLog
+from seawall.auditing.model_prover import ModelProver
 from seawall.auditing.progress import BlockProgress
 from seawall.auditing.protocols.outside import run_users_attack
 from seawall.auditing.randomised import RandomisedContext
@@ -35,6 +36,7 @@ class Block:
     deadline: float
     update: Update  # takes the share of this block that is done
     store: StepStore | None
+    prover: ModelProver | None
 
 
 def audit_block(models: Models, config: AuditConfig, block: Block) -> tuple[Evidence, AuditLog]:
@@ -72,6 +74,7 @@ def audit_block(models: Models, config: AuditConfig, block: Block) -> tuple[Evid
             else:
                 # An image that stands at one radius stands at every smaller one.
                 wanted = ~ledger.standing(threat)
+        proving.check_model(context)
         if models.behaviour.randomised:
             evidence = _drawn_evidence(models, config, block, journal, worst)
         else:
@@ -109,6 +112,7 @@ def _context(
         adapter=models.adapter,
         surrogates=models.surrogates,
         behaviour=models.behaviour,
+        prover=block.prover,
         ledger=ledger,
         threat=threat,
         wanted=wanted & (threat.eps > 0),
@@ -127,7 +131,7 @@ def _context(
 
 
 def _attack(context: AttackContext, config: AuditConfig) -> list[Check]:
-    """Run the protocol and the user's attacks. Returns the checks on them."""
+    """Run the protocol, the user's attacks and the proofs. Returns the checks on the attacks."""
     found: list[Check] = []
     if context.is_open.any() or (context.largest_radius and context.threat.eps > 0):
         found = config.protocol(context, config.effort) or []
@@ -135,13 +139,16 @@ def _attack(context: AttackContext, config: AuditConfig) -> list[Check]:
         run_users_attack(context, name, attack)
     with context.stage("final verdicts"):
         context.submit_close_calls()
+    cut_short = context.out_of_time()
+    proving.prove_by_bounds(context)
+    proving.prove_by_search(context, config.prove / max(1, sum(threat.eps > 0 for threat in config.threats)))
     on_time = verdict(checks.FINISHED, True, "No time limit stopped an attack.")
     if not context.is_open.any():
         settled = [Check(name, "not applicable", "No image was left in doubt.") for name in checks.OF_SEARCH]
         return [on_time, *settled, *(check for check in found if check.name == checks.FULL_PROTOCOL)]
     found += [controls.attacked(context), controls.confirmed(context)]
     skipped = [checks.not_run(name) for name in checks.OF_SEARCH if all(check.name != name for check in found)]
-    return [verdict(checks.FINISHED, False, CUT_SHORT) if context.out_of_time() else on_time, *found, *skipped]
+    return [verdict(checks.FINISHED, False, CUT_SHORT) if cut_short else on_time, *found, *skipped]
 
 
 def _unchanged(models: Models, before: Tensor, after: Tensor) -> list[Check]:
@@ -160,6 +167,7 @@ def _ledger_evidence(config: AuditConfig, ledger: Ledger) -> Evidence:
         labels=ledger.labels.cpu(),
         clean_predictions=ledger.clean_predictions.cpu(),
         lower=ledger.lower.cpu(),
+        rounds=ledger.rounds.cpu(),
         examples=Examples.joined(ledger.examples()),
         draws=torch.zeros(len(ledger.labels), 1 + len(config.threats), 0, dtype=torch.bool),
     )
@@ -182,6 +190,7 @@ def _drawn_evidence(
         labels=labels,
         clean_predictions=randomised.commonest(drawn[0], labels),
         lower=torch.zeros(len(labels), dtype=torch.float64),
+        rounds=torch.zeros_like(labels),
         examples=Examples.joined(examples),
         draws=torch.stack(drawn, dim=1) == labels[:, None, None],
     )

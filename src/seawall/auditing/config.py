@@ -17,6 +17,8 @@ class AuditConfig:
     effort: str
     seed: int
     attacks: dict[str, OutsideAttack] = field(default_factory=dict)  # the user's own, by the name of their stage
+    proofs: bool = True
+    prove: float = 0.0  # the seconds of proof search for each image, over all the radii
     ranks: Ranks = ALONE
 
 

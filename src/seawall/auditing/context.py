@@ -12,8 +12,9 @@ from torch import Tensor
 from seawall.attacks.engine import Attack, Engine, Outcome, Rows, keep_nearest
 from seawall.auditing.guide import Guide
 from seawall.auditing.journal import Journal, Resumption
-from seawall.auditing.ledger import Ledger
+from seawall.auditing.ledger import CrossedBounds, Ledger
 from seawall.auditing.log import AuditLog, Stage
+from seawall.auditing.model_prover import ModelProver
 from seawall.auditing.progress import BlockProgress
 from seawall.models.adapter import ModelAdapter
 from seawall.models.behaviour import Behaviour
@@ -32,12 +33,13 @@ class SearchState:
     nearest: Outcome  # the nearest miss, whose gap is infinite before any attack
     attacked: Tensor
     unconfirmed: Tensor  # the search saw an error there, and the deployed model did not
+    bounded: Tensor  # the cheap bounds have had their turn
     failed: set[tuple[str, bool, bool]] = field(default_factory=set)  # guides that raised: name, gradient, blur
 
     @classmethod
     def start(cls, origin: Tensor) -> Self:
         flags = origin.new_zeros(len(origin), dtype=torch.bool)
-        return cls(Outcome.unattacked(origin), attacked=flags, unconfirmed=flags.clone())
+        return cls(Outcome.unattacked(origin), attacked=flags, unconfirmed=flags.clone(), bounded=flags.clone())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,7 @@ class AttackContext:
     adapter: ModelAdapter
     surrogates: list[ModelAdapter]
     behaviour: Behaviour
+    prover: ModelProver | None
     ledger: Ledger
     threat: Threat
     wanted: Tensor  # the images to attack; the others are settled by a larger radius
@@ -72,6 +75,11 @@ class AttackContext:
     def is_open(self) -> Tensor:
         """Whether each image still needs attacking."""
         return self.wanted & self.ledger.undecided(self.threat)
+
+    @property
+    def ruled_out(self) -> Tensor:
+        """(images, classes) bools: the targets that a proof excludes, and so need no attack."""
+        return self.ledger.ruled_out(self.threat)
 
     @property
     def nearest(self) -> Outcome:
@@ -165,7 +173,7 @@ class AttackContext:
         """Turn the failure of a guide or of a user's attack into a finding. A fault of the model itself is raised."""
         try:
             yield
-        except (torch.OutOfMemoryError, OSError):
+        except (torch.OutOfMemoryError, OSError, CrossedBounds):
             raise
         except Exception as error:  # a user's code may fail in any way
             self.adapter.deployed(self.origin[:1])

@@ -10,15 +10,20 @@ from torch import Tensor
 
 from seawall.runtime.rows import where_rows
 from seawall.runtime.spool import Spool, rows_per_chunk
-from seawall.threats.threat import LEVELS, Threat
+from seawall.threats.threat import LEVELS, TOLERANCE, Threat
 
-PER_IMAGE = "labels", "clean_predictions", "lower", "draws"
+PER_IMAGE = "labels", "clean_predictions", "lower", "rounds", "draws"
 
 
 def perturbed(origin: Tensor, perturbations: Tensor, eight_bit: Tensor) -> Tensor:
     """The images that the model was shown, to the last bit."""
     points = (origin + perturbations).clamp_(0, 1)
     return where_rows(eight_bit, (points * LEVELS).round() / LEVELS, points)
+
+
+def crosses(lower: Tensor, upper: Tensor) -> Tensor:
+    """Whether a counterexample lies within a proved radius. A proof covers all that its threat accepts."""
+    return (lower > 0) & (upper <= lower + TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Evidence:
     labels: Tensor
     clean_predictions: Tensor  # -1 where the scores had a NaN
     lower: Tensor  # a proved lower bound on the distance from an error
+    rounds: Tensor  # the work of each image's proof search, which a clock ended; 0 where it had none
     examples: Examples
     # Whether a randomised model was right, as (images, 1 + threats, draws): on the image, and then under the attack at
     # each radius. Any other model has no draws.
@@ -100,6 +106,10 @@ class Evidence:
     def standing(self, threat: Threat) -> Tensor:
         """Whether each image is classified correctly, and has no counterexample within the threat."""
         return ~threat.reaches(self.upper())
+
+    def proved(self, threat: Threat) -> Tensor:
+        """Whether each image is sure to have no error within the threat, if the model is one that has proofs."""
+        return self.standing(threat) & (self.lower >= threat.eps)
 
     def float_only(self, threat: Threat) -> Tensor:
         """Whether each image has a counterexample within the threat, but none that an 8-bit file keeps."""

@@ -5,10 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from seawall.auditing.evidence import Examples, perturbed
-from seawall.models.scores import lead, predictions
+from seawall.auditing.evidence import Examples, crosses, perturbed
+from seawall.models.scores import NO_CLASS, class_score, lead, predictions
 from seawall.models.surfaces import Classifier
 from seawall.threats.threat import Threat
+
+
+class CrossedBounds(AssertionError):
+    """A counterexample contradicts a proof."""
 
 
 class _Nearest:
@@ -44,6 +48,9 @@ class Ledger:
         self.origin, self.labels, self.clean_predictions = origin, labels, predictions(clean)
         self.judge, self.logits, self.depth = judge, logits, depth
         self.lower = origin.new_zeros(len(origin), dtype=torch.float64)
+        self.rounds = torch.zeros_like(labels)  # of proof search
+        # The same bound for each (image, class) pair: within it, the model never predicts that class.
+        self._pair_lower = torch.zeros_like(clean, dtype=torch.float64)
         self._float, self._eight_bit = _Nearest(origin, eight_bit=False), _Nearest(origin, eight_bit=True)
 
     @property
@@ -54,6 +61,17 @@ class Ledger:
 
     def standing(self, threat: Threat) -> Tensor:
         return ~threat.reaches(self.upper)
+
+    @property
+    def has_proofs(self) -> bool:
+        return bool(self._pair_lower.any() or self.lower.any())
+
+    def proved(self, threat: Threat) -> Tensor:
+        return (self.lower >= threat.eps) & (self.lower > 0)
+
+    def ruled_out(self, threat: Threat) -> Tensor:
+        """(images, classes) bools: whether a proof excludes that class within the threat."""
+        return (self._pair_lower >= threat.eps) & (self._pair_lower > 0)
 
     def undecided(self, threat: Threat) -> Tensor:
         """Whether each image is neither broken nor proved within the threat."""
@@ -68,6 +86,13 @@ class Ledger:
         """Raise the lower bounds: no point within this radius of these images is an error."""
         self.lower[images] = self.lower[images].clamp(min=radius)
         self._require_order()
+
+    def prove_pairs(self, images: Tensor, pairs: Tensor, radius: float, rounds: int = 0) -> None:
+        """Rule out the classes that `pairs` marks for each image. An image with no rival left is proved."""
+        bounds = torch.maximum(self._pair_lower[images], pairs.double() * radius)
+        self._pair_lower[images] = bounds
+        self.rounds[images] += rounds
+        self.prove(images[(bounds.scatter(1, self.labels[images, None], radius) >= radius).all(1)], radius)
 
     def submit(self, threat: Threat, images: Tensor, points: Tensor) -> Tensor:
         """Judge one point for each image, in its 8-bit form where that works too. Returns which ones are errors."""
@@ -112,7 +137,13 @@ class Ledger:
         return errs
 
     def _require_order(self) -> None:
-        if crossed := int(((self.lower > 0) & (self.upper <= self.lower)).sum()):
-            raise AssertionError(
-                f"{crossed} images have a counterexample within their proved radius. This is a bug in seawall."
+        crossed = crosses(self.lower, self.upper)
+        for nearest in self._float, self._eight_bit:
+            # No proof allows a NaN, whichever class it is about.
+            lower = class_score(self._pair_lower, nearest.predictions.clamp(min=0))
+            lower = torch.where(nearest.predictions == NO_CLASS, self._pair_lower.amax(1), lower)
+            crossed |= crosses(lower, nearest.distance)
+        if count := int(crossed.sum()):
+            raise CrossedBounds(
+                f"{count} images have a counterexample within their proved radius. This is a bug in seawall."
             )

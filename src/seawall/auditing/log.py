@@ -32,6 +32,7 @@ class AuditLog:
     passes: int = 0
     seconds: float = 0.0
     clean_seconds: float = 0.0
+    has_proofs: bool = False  # whether any proof, if only of one pair, has spared an attack
 
     def add_finding(self, kind: str, words: str) -> None:
         """The first finding of each kind is kept."""
@@ -55,6 +56,7 @@ class AuditLog:
             self.add_stage(stage)
         self.findings |= other.findings | self.findings
         self.add_checks(*other.checks)
+        self.has_proofs |= other.has_proofs
         self.passes += other.passes
         self.seconds += other.seconds
         self.clean_seconds += other.clean_seconds

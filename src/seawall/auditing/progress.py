@@ -22,4 +22,7 @@ class BlockProgress:
     def show(self) -> None:
         expected = self._passes_each * self._standing + PASSES_TO_START * self._images
         self._done = max(self._done, min(0.97, (self._counter.count - self._first_pass) / expected))
-        self._update(self._done, self._stage)
+        self.show_status(self._stage)
+
+    def show_status(self, status: str) -> None:
+        self._update(self._done, status)

@@ -24,7 +24,7 @@ from seawall.threats.threat import Threat
 
 # The fields of `AuditResult.summary`, and so of result.json.
 SUMMARY = (
-    *("clean_accuracy", "clean_interval", "robust_accuracy", "interval"),
+    *("clean_accuracy", "clean_interval", "robust_accuracy", "interval", "certified_accuracy"),
     *("balanced_clean_accuracy", "balanced_robust_accuracy", "reliable", "checks", "findings", "cut_short"),
     *("images", "norm", "eps", "protocol", "effort", "seed", "draws", "float_only_breaks", "nan_images"),
     *("passes", "seconds", "seconds_per_image", "curve", "stages", "class_names", "details", "provenance"),
@@ -42,6 +42,9 @@ class CurvePoint:
         balanced_accuracy: The mean of the classes' robust accuracies.
         breaks: The images that are classified correctly, and have a counterexample within it.
         float_only_breaks: Those of them that have none that an 8-bit file keeps.
+        certified_accuracy: The share of the images that are proved robust within it. None if no proof is possible.
+        proved: How many images that is.
+        open: The images that are neither proved nor broken, nor misclassified.
     """
 
     eps: float
@@ -50,6 +53,9 @@ class CurvePoint:
     balanced_accuracy: float = math.nan
     breaks: int = 0
     float_only_breaks: int = 0
+    certified_accuracy: float | None = None
+    proved: int = 0
+    open: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,8 +68,9 @@ class AuditRecord:
         seed: The seed of every random choice.
         checks: What `reliable` rests on. Each check has a name, a status and its evidence.
         notes: The findings that cast no doubt on the figure.
+        provable: Whether proofs were asked for, and the model allows them.
         stages: What each attack broke and cost.
-        passes: The audit's cost. A pass takes one image forward or backward.
+        passes: The attacks' cost. A pass takes one image forward or backward.
         seconds: Its wall time.
         seconds_per_image: The time of one clean forward pass.
         class_names: The name of each of the model's classes.
@@ -76,6 +83,7 @@ class AuditRecord:
     seed: int
     checks: list[Check]
     notes: list[str]
+    provable: bool
     stages: list[Stage]
     passes: int
     seconds: float
@@ -151,6 +159,11 @@ class AuditResult(AuditRecord):
         return self.curve[-1].interval
 
     @property
+    def certified_accuracy(self) -> float | None:
+        """The share that is proved robust: a lower bound, where `robust_accuracy` is an upper one. See `certified`."""
+        return self.curve[-1].certified_accuracy
+
+    @property
     def balanced_clean_accuracy(self) -> float:
         """The mean of the classes' clean accuracies, which a large class cannot carry."""
         return self._balanced(0)
@@ -170,6 +183,9 @@ class AuditResult(AuditRecord):
                 balanced_accuracy=self._balanced(level),
                 breaks=int((self.evidence.correct & ~self.evidence.standing(threat)).sum()),
                 float_only_breaks=int(self.evidence.float_only(threat).sum()),
+                certified_accuracy=self._proved(threat) / self.images if self.provable else None,
+                proved=self._proved(threat),
+                open=int(self.evidence.standing(threat).sum()) - self._proved(threat),
             )
             for level, threat in enumerate(self.evidence.threats, start=1)
         ]
@@ -226,6 +242,11 @@ class AuditResult(AuditRecord):
     def robust(self) -> Tensor:
         """Whether each image stood. A randomised model counts by its commonest answer."""
         return self.evidence.standing(self.threat)
+
+    @property
+    def certified(self) -> Tensor | None:
+        """Whether each image is proved robust. None if proofs were off, or if a finding says why none is possible."""
+        return self.evidence.proved(self.threat) if self.provable else None
 
     @property
     def broken(self) -> Tensor:
@@ -302,6 +323,9 @@ class AuditResult(AuditRecord):
         rows, merged = self._example_rows, otherwise.clone()
         merged[rows >= 0] = values[rows[rows >= 0]]
         return merged
+
+    def _proved(self, threat: Threat) -> int:
+        return int(self.evidence.proved(threat).sum()) if self.provable else 0
 
     def _right(self, level: int) -> Tensor:
         """(images, draws) flags. Level 0 is the clean images, and each further level the next eps."""

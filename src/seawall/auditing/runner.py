@@ -11,6 +11,7 @@ from seawall.auditing.checkpoints import Checkpoints
 from seawall.auditing.config import AuditConfig, Models
 from seawall.auditing.evidence import Evidence
 from seawall.auditing.log import AuditLog
+from seawall.auditing.model_prover import ModelProver
 from seawall.data.images import ImageSet
 from seawall.runtime.devices import within_memory
 from seawall.runtime.progress import Update
@@ -37,6 +38,7 @@ def run_audit(
         lambda: (checkpoints and checkpoints.block_count()) or _block_count(models, len(images), ranks.size)
     )
     blocks, mine = torch.arange(len(images)).tensor_split(count), ranks.mine(count)
+    prover = ModelProver(adapter, models.behaviour) if config.proofs else None
 
     def work(number: int) -> tuple[Evidence, AuditLog]:
         store = checkpoints.of_block(number, count) if checkpoints else None
@@ -51,6 +53,7 @@ def run_audit(
             deadline=now + (deadline - now) / (len(mine) - place),
             update=lambda done, status: update((place + done) / len(mine), status),
             store=store,
+            prover=prover,
         )
         evidence, log = within_memory(lambda: audit_block(models, config, block), adapter.halve_batch)
         if store:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from seawall.auditing import consistency, stored_v1
 from seawall.auditing.consistency import FLAGS, FLOATS, SUMMARY, TENSORS, WHOLE, damaged
-from seawall.auditing.evidence import Evidence
+from seawall.auditing.evidence import Evidence, crosses
 from seawall.auditing.identity import DTYPES, ImageIdentity, find_images
 from seawall.auditing.locations import resolve
 from seawall.auditing.provenance import Provenance
@@ -97,7 +97,7 @@ def load_audit(folder: storage.PathLike, data: Data | None = None) -> AuditResul
         if name != HEADER and storage.digest([values]) != header.hashes.get(name)
     ]
     edited = consistency.edited_fields(summary, result.summary(), place / SUMMARY)
-    return replace(result, contradictions=[*altered, *edited, *_against_settings(result)])
+    return replace(result, contradictions=[*altered, *edited, *_against_settings(result), *_against_proofs(result)])
 
 
 def _read_header(tensors: dict[str, Tensor], path: Path) -> _Header:
@@ -117,6 +117,7 @@ def _read_header(tensors: dict[str, Tensor], path: Path) -> _Header:
         "clean_predictions": (WHOLE, (images,)),
         "fingerprints": (WHOLE, (images,)),
         "lower": (FLOATS, (images,)),
+        "rounds": (WHOLE, (images,)),
         "draws": (FLAGS, (images, 1 + radii, draws)),
         "examples.image": (WHOLE, (examples,)),
         "examples.perturbations": (FLOATS, (examples, *shape)),
@@ -127,6 +128,7 @@ def _read_header(tensors: dict[str, Tensor], path: Path) -> _Header:
     classes = len(header.record.class_names)
     ranges = {
         "labels": range(classes),
+        "rounds": range(2**40),
         "clean_predictions": range(NO_CLASS, classes),
         "examples.image": range(images),
         "examples.predictions": range(NO_CLASS, classes),
@@ -145,6 +147,16 @@ def _against_settings(result: AuditResult) -> list[str]:
         for name, claim in claims.items()
         if claim != result.provenance.settings[name]
     ]
+
+
+def _against_proofs(result: AuditResult) -> list[str]:
+    evidence, found = result.evidence, []
+    if count := int(crosses(evidence.lower, evidence.upper()).sum()):
+        found.append(f"{count:,} images are stored as proved, but have an error within the proved radius.")
+    radii = [0.0, *(threat.eps for threat in evidence.threats if result.provable and not evidence.randomised)]
+    if count := int((~torch.isin(evidence.lower.double(), torch.tensor(radii, dtype=torch.float64))).sum()):
+        found.append(f"{count:,} images are stored as proved at a radius where the audit proved nothing.")
+    return found
 
 
 def _read_images(

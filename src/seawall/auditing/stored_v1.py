@@ -23,7 +23,7 @@ from seawall.runtime.spool import joined, rows_per_chunk
 from seawall.threats.threat import Threat
 
 OLD_CHECKS = "the checks of seawall 0.1.0"
-NEW_FIELDS = "balanced_clean_accuracy", "balanced_robust_accuracy", "checks", "draws"
+NEW_FIELDS = "balanced_clean_accuracy", "balanced_robust_accuracy", "checks", "draws", "certified_accuracy"
 OLD_CURVE_FIELDS = "eps", "robust_accuracy", "interval"
 # Words from every finding that made a figure unreliable, and which check each stands for.
 DOUBTS = {
@@ -54,7 +54,7 @@ def _with_new_fields(fields: Fields) -> Fields:
         provenance |= {"code": "", "locations": cattrs.unstructure(Locations())}
         if isinstance(settings := provenance.get("settings"), dict):
             settings |= {"scores": None, "layout": "NCHW"}
-    return fields | {"checks": [], "notes": []}
+    return fields | {"checks": [], "notes": [], "provable": False}
 
 
 FORMAT = Format(
@@ -146,6 +146,7 @@ def _evidence(threats: list[Threat], tensors: dict[str, Tensor]) -> Evidence:
         labels=labels,
         clean_predictions=tensors["clean_predictions"],
         lower=torch.zeros(len(labels), dtype=torch.float64),
+        rounds=torch.zeros_like(labels),
         examples=Examples(
             image=images,
             perturbations=joined(adversarial[chunk] - as_floats(original[chunk]) for chunk in chunks),

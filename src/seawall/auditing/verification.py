@@ -11,6 +11,7 @@ from seawall.auditing.config import AuditConfig, Models
 from seawall.auditing.protocols.default import Seawall
 from seawall.auditing.provenance import weights_digest
 from seawall.auditing.replay import count_outside, redraw, replay
+from seawall.auditing.reproving import prove_again
 from seawall.auditing.result import AuditResult
 from seawall.auditing.runner import run_audit
 from seawall.auditing.stored_v1 import Version1Result
@@ -37,6 +38,7 @@ class Verification:
         after_fresh_attack: The same after a short fresh attack. It is empty where an earlier problem made that moot.
         notes: What a reader should know, though it is no problem: that the audit was cut short, for example.
         not_checked: What this check has taken on trust.
+        proofs: How many images were proved again.
     """
 
     clean_accuracy: float
@@ -47,6 +49,7 @@ class Verification:
     after_fresh_attack: list[float] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    proofs: int = 0
 
 
 def _adding(found: Verification, problems: list[str], notes: list[str]) -> Verification:
@@ -65,7 +68,7 @@ def mismatch(result: AuditResult, reason: str) -> Verification:
     )
 
 
-def check_audit(models: Models, result: AuditResult, update: Update) -> Verification:
+def check_audit(models: Models, result: AuditResult, proof_seconds: float, update: Update) -> Verification:
     by_draws = result.evidence.randomised or (isinstance(result, Version1Result) and models.behaviour.randomised)
     found, allowance = _by_draws(models, result) if by_draws else (_by_answers(models, result), 0.0)
     problems = list(result.contradictions)
@@ -75,8 +78,12 @@ def check_audit(models: Models, result: AuditResult, update: Update) -> Verifica
         problems.append(f"{outside:,} counterexamples are outside the threat.")
     found = replace(found, problems=[*problems, *found.problems], notes=[*_labels(result), *found.notes])
     found = _adding(found, *_repeat_checks(models, result))
+    proved = torch.zeros(result.images, dtype=torch.bool)
     if not found.problems:
-        fresh = _fresh_attack(models, result, found.curve, update)
+        proved, problems = prove_again(models, result, proof_seconds, update)
+        found = replace(found, proofs=int(proved.sum()), problems=problems)
+    if not found.problems:
+        fresh = _fresh_attack(models, result, found.curve, proved & (result.evidence.lower >= result.eps), update)
         found = _adding(replace(found, after_fresh_attack=fresh), *_lowered(result, fresh, allowance))
     return replace(found, not_checked=_not_checked(result, found))
 
@@ -138,16 +145,20 @@ def _repeat_checks(models: Models, result: AuditResult) -> tuple[list[str], list
     return [f'The audit\'s checks do not show that "{check.name}" fails. {check.evidence}' for check in missed], []
 
 
-def _fresh_attack(models: Models, result: AuditResult, curve: list[float], update: Update) -> list[float]:
+def _fresh_attack(
+    models: Models, result: AuditResult, curve: list[float], settled: Tensor, update: Update
+) -> list[float]:
     """The accuracy at each eps, once the stored counterexamples and those of a short new audit are put together."""
     stored = result.evidence
-    config = AuditConfig(threats=stored.threats, protocol=Seawall(), effort=FRESH_EFFORT, seed=result.seed + 1)
+    config = AuditConfig(
+        threats=stored.threats, protocol=Seawall(), effort=FRESH_EFFORT, seed=result.seed + 1, proofs=False
+    )
     images = ImageSet(result.original, result.labels, tuple(result.class_names))
     if models.behaviour.randomised:
         fresh, _ = run_audit(models, images, config, deadline=math.inf, update=update)
         found = replace(result, evidence=fresh).curve
         return [min(share, point.robust_accuracy) for share, point in zip(curve, found, strict=True)]
-    rows = _worth_attacking(result)
+    rows = _worth_attacking(result) & ~settled
     if not rows.any():
         return curve
     fresh, _ = run_audit(models, images.subset(rows), config, deadline=math.inf, update=update)
@@ -193,6 +204,7 @@ def _not_checked(result: AuditResult, found: Verification) -> list[str]:
         "The audit's account of its own search: its effort, stages, passes, times and checks on gradients.",
         "What a defence says of itself, the figure of a backbone, and report.html.",
     ]
-    if result.evidence.lower.any():
-        trusted.append("The proofs of robustness.")
+    if left := int((result.evidence.lower > 0).sum()) - found.proofs:
+        reason = "" if found.problems else ", whose search ran out of time. Give verify more with prove, or --prove"
+        trusted.append(f"The proofs of {left:,} images{reason}.")
     return trusted

@@ -5,6 +5,7 @@ refuse a model or to see that bounds are hopeless. No proof rests on the sketch.
 """
 
 import warnings
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 from seawall.proofs.errors import UnprovableError, first_line
 from seawall.proofs.graph import Graph
 from seawall.proofs.lowering import lower
-from seawall.proofs.tracing import Model, fingerprint, record
+from seawall.proofs.tracing import Model, Trace, fingerprint, record
+from seawall.runtime.devices import full_precision
 
 PROBES = 4
 # Of the graph's scores against the model's, as a share of the largest. It is wide enough for a GPU's TF32.
@@ -31,26 +33,31 @@ class _AsModule(nn.Module):
 
 
 class Capture:
-    """`sample` is a few images, and `batch_size` is the largest batch in which the model is called."""
+    """The arguments are those of `Prover`."""
 
-    def __init__(self, model: Model, sample: Tensor, batch_size: int, threshold: float) -> None:
+    def __init__(self, model: Model, sample: Tensor, batch_size: int, threshold: float, allow_tf32: bool) -> None:
+        self.allow_tf32 = allow_tf32
         self.model, self.sample, self.batch_size, self.threshold = model, sample[:PROBES].clone(), batch_size, threshold
         trace = record(model, self.sample[:1])
         self.fingerprint = list(fingerprint(trace))
-        self.sketch = self.graph if trace.aliased else lower(trace, threshold=threshold)
+        self.sketch = self.graph if trace.aliased else self._lower(trace)
 
     @cached_property
     def graph(self) -> Graph:
         self.check_unchanged()
         self._check_other_calls()
         self._check_rows_are_apart()
-        graph = lower(record(self._export(), self.sample[:1]), threshold=self.threshold)
+        graph = self._lower(record(self._export(), self.sample[:1]))
         self._check_scores(graph)
         return graph
 
     def check_unchanged(self) -> None:
         if not self._runs_alike(self.model, self.sample[-1:]):
             raise UnprovableError("its operators or weights change from one call to the next")
+
+    def _lower(self, trace: Trace) -> Graph:
+        with nullcontext() if self.allow_tf32 else full_precision():
+            return lower(trace, threshold=self.threshold)
 
     def _runs_alike(self, model: Model, images: Tensor) -> bool:
         return list(fingerprint(record(model, images))) == self.fingerprint

@@ -17,8 +17,6 @@ from seawall.threats.threat import Threat
 
 # Measured on a CPU, in the time of float32 passes: one image's intervals, and one pass's work in float64.
 INTERVAL_PASSES, DOUBLE_PASSES = 12, 3
-# About 50 ms, which even the smallest audit can spare.
-FREE_MULTIPLICATIONS = 2 * 10**9
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,8 @@ class Allowance:
 
     per_image: float = 6.0
     per_proof: float = 300.0  # earned by each image that is proved: about what attacking it would have cost
+    free_multiplications: int = 2 * 10**9  # about 50 ms, which even the smallest audit can spare
+    crown: bool = True  # whether CROWN follows the intervals
 
 
 def cheap_proofs(
@@ -36,7 +36,7 @@ def cheap_proofs(
     one_pass, device = graph.work[graph.output], graph.device
     waiting = open_pairs.any(1).nonzero()[:, 0]
     # Each method has its own half, so that hopeless intervals do not use up CROWN's chance.
-    share = (allowance.per_image * len(images) + FREE_MULTIPLICATIONS / one_pass) / 2
+    share = (allowance.per_image * len(images) + allowance.free_multiplications / one_pass) / 2
     margins = torch.where(open_pairs, -torch.inf, torch.inf)
 
     folding = graph.classes * sum(graph.nodes[number].work for number in graph.head)
@@ -53,6 +53,8 @@ def cheap_proofs(
         yield rows, open_pairs[rows] & (margins[rows] > 0)
         credit += allowance.per_proof * int((margins[rows] > 0).all(1).sum()) - per_image * len(rows)
 
+    if not allowance.crown:
+        return
     credit = share
     for row in waiting[margins[waiting].amin(1).argsort(descending=True, stable=True)].tolist():
         if not len(rivals := (margins[row] <= 0).nonzero()[:, 0]):

@@ -19,6 +19,7 @@ from seawall.proofs.tracing import Model
 from seawall.threats.threat import Threat
 
 DEFAULT_ALLOWANCE = Allowance()
+_END = object()
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class SearchResult:
     start_rivals: Tensor  # the class that each start came near to
     rounds: Rounds
     branches: int
+    ended: bool  # whether more rounds would have changed nothing
 
 
 @contextmanager
@@ -78,12 +80,15 @@ class Prover:
 
     `model` maps a batch of pixels in [0, 1] to (batch, classes) scores, just as it is deployed. If it has one output,
     it predicts class 1 where that exceeds `threshold`. `sample` is a few images on the model's device, and
-    `batch_size` is the largest batch in which the model is called.
+    `batch_size` is the largest batch in which the model is called. With `allow_tf32`, the margin for rounding covers
+    the short products that torch's settings now allow, as they do by default for a GPU's convolutions.
     """
 
-    def __init__(self, model: Model, sample: Tensor, *, batch_size: int, threshold: float = 0.0) -> None:
+    def __init__(
+        self, model: Model, sample: Tensor, *, batch_size: int, threshold: float = 0.0, allow_tf32: bool = True
+    ) -> None:
         with _guarded():
-            self._capture = Capture(model, sample, batch_size, threshold)
+            self._capture = Capture(model, sample, batch_size, threshold, allow_tf32)
         self.classes = self._capture.sketch.classes
 
     def check_unchanged(self) -> None:
@@ -98,6 +103,7 @@ class Prover:
         threat: Threat,
         open_pairs: Tensor | None = None,
         allowance: Allowance = DEFAULT_ALLOWANCE,
+        interrupt: Callable[[], bool] = lambda: False,
     ) -> Tensor:
         """Which of the open pairs the cheap bounds prove. Both are (images, classes) bools. By default all are open."""
         labels = labels.cpu()
@@ -106,7 +112,8 @@ class Prover:
         proved = torch.zeros_like(wanted)
 
         def proofs(graph: Graph) -> Iterator[tuple[Tensor, Tensor]]:
-            return cheap_proofs(graph, images, labels, threat, wanted, allowance)
+            found = cheap_proofs(graph, images, labels, threat, wanted, allowance)
+            return itertools.takewhile(lambda _: not interrupt(), found)
 
         with _guarded():
             hopes = ((pairs == wanted[rows]).all(1).any() for rows, pairs in proofs(self._capture.sketch))
@@ -123,19 +130,23 @@ class Prover:
         threat: Threat,
         limit: Seconds | Rounds,
         rivals: Sequence[int] | None = None,
+        interrupt: Callable[[], bool] = lambda: False,
+        most: Rounds | None = None,
     ) -> SearchResult:
         """Work on one image, without a batch dimension, until it is proved or broken or the limit is reached.
 
         `rivals` are its open classes, the attack's nearest miss first. By default, all in an order of its own.
+        `most` limits the rounds where `limit` is a time.
         """
         with _guarded():
             graph = self._capture.graph
             wanted = [each for each in (range(self.classes) if rivals is None else rivals) if each != label]
             search = ImageSearch(graph, image[None].to(graph.device), label, threat, self._predict)
             work = search.rounds(torch.tensor(wanted, dtype=torch.long, device=graph.device), rivals is not None)
-            done, ended = 0, object()
-            for done in _rounds_within(limit):  # noqa: B007
-                if next(work, ended) is ended:
+            done, ended = 0, False
+            for done in _rounds_within(limit):
+                ended = next(work, _END) is _END
+                if ended or interrupt() or Rounds(done) == most:
                     break
             self._capture.check_unchanged()
             starts, start_rivals = search.starts()
@@ -146,6 +157,7 @@ class Prover:
             start_rivals=start_rivals,
             rounds=Rounds(done),
             branches=search.branches,
+            ended=ended,
         )
 
     def _predict(self, images: Tensor) -> Tensor:

@@ -48,6 +48,14 @@ def require_positive(**values: float | None) -> None:
             raise InputError(f"{name} must be a positive number, not {value!r}.")
 
 
+def require_seconds(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and (
+            isinstance(value, bool) or not (isinstance(value, Real) and 0 <= value < float("inf"))
+        ):
+            raise InputError(f"{name} must be a number of seconds, not {value!r}.")
+
+
 def require_whole(**values: int | None) -> None:
     for name, value in values.items():
         if value is not None and not isinstance(value, Integral):

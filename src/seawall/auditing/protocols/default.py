@@ -8,7 +8,7 @@ import torch
 from seawall.attacks import losses
 from seawall.attacks.engine import Attack, Rows, StepRule
 from seawall.attacks.steps import Cosine, EightBit
-from seawall.auditing import checks, controls
+from seawall.auditing import checks, controls, proving
 from seawall.auditing.checks import Check, verdict
 from seawall.auditing.context import DIVERGED, AttackContext
 from seawall.auditing.guide import Graded, Guide, Transfer
@@ -51,7 +51,9 @@ class Seawall:
         own = own_guide(context)
         found: list[Check] = []
         if not isinstance(context, RandomisedContext):
+            proving.try_intervals(context)
             first_attack(context, own, EFFORTS[effort])
+            proving.prove_by_bounds(context)
         best = own
         if context.is_unfinished():
             with context.stage(PROBES):

@@ -65,10 +65,11 @@ def name_attacks(attacks: Sequence[OutsideAttack]) -> dict[str, OutsideAttack]:
 
 
 def run_users_attack(context: AttackContext, name: str, attack: OutsideAttack) -> None:
-    """It takes the images that are still open. One that raises is dropped with a finding."""
-    if not context.is_unfinished():
+    """It takes the images that stand, the proved ones too. One that raises is dropped with a finding."""
+    module, threat = PlainModule(context, context.adapter.scores), context.threat
+    images = (context.is_open | (context.wanted & context.ledger.proved(threat))).nonzero()[:, 0]
+    if not len(images) or context.out_of_time():
         return
-    module, threat, images = PlainModule(context, context.adapter.scores), context.threat, context.open_images()
     with context.stage(name), context.tolerating(name):
         for some in context.in_runs(images):
             rows = Rows(context.origin[some], context.labels[some])
