@@ -2,8 +2,10 @@
 
 import itertools
 from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import pytest
 import torch
 from audit_helpers import forge, with_noise
@@ -17,6 +19,7 @@ from seawall.auditing import journal, proving, runner
 from seawall.auditing.ledger import CrossedBounds
 from seawall.auditing.stored import write_result
 from seawall.proofs.prover import Prover
+from seawall.report import wording
 from seawall.runtime.outputs import output_folder
 
 NO_PROOF = "No proof about this model is possible, because "
@@ -210,3 +213,29 @@ def test_a_resume_keeps_what_the_clock_decided(tmp_path, monkeypatch):
 def test_a_time_that_cannot_be_used_is_refused(case, options):
     with pytest.raises(seawall.InputError, match="prove"):
         case.audit(**options)
+
+
+def test_the_commands_show_proved_broken_and_open_images(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text("import oracle\n\ndef build():\n    return oracle.linear_case().model\n")
+    case, given = linear_case(), ("--data", "images.npz", "--eps", 0.006, "--eps", EPS["linf"])
+    np.savez("images.npz", x_test=case.x.numpy(), y_test=case.y.numpy())
+    proved = int(case.robust().sum())
+    _, text, _ = cli("audit", "mine.py:build", *given, "--prove", 1, "--out", "with")
+    assert f"Robust accuracy is exactly {proved}.0%" in text
+    assert f"{proved} proved, 0 open, {90 - proved} broken" in Path("with/report.html").read_text()
+    assert (
+        "proved" not in cli("audit", "mine.py:build", *given, "--no-proofs", "--out", "without")[1].split("Report")[0]
+    )
+    assert cli("compare", "with", "without", "--out", "both")[0] == 0
+    counts = [f"with,{proved},0,{90 - proved},10", f"without,no proofs,{proved},{90 - proved},10"]
+    assert Path("both/proofs.csv").read_text().splitlines()[1:] == counts
+    status, text, _ = cli("verify", "with", "--model", "mine.py:build")
+    assert status == 0
+    assert f"{int(case.robust(eps=0.006).sum())} images were proved again" in text
+
+
+def test_open_images_lie_between_the_two_bounds():
+    case, options = branching_case(0.01)
+    words = wording.both_bounds(case.audit(prove=0, **options))
+    assert words.startswith("Robust accuracy lies between 0.0% proved and 100.0% not broken. 1 image is open")

@@ -187,7 +187,7 @@ def test_a_missing_empty_or_mistyped_field_gets_one_clear_message(version, folde
         (name, {key: whole[key] for key in whole.keys() - {name}})
         for name in SUMMARY_FORMAT.read(folder / "result.json")
     ]
-    variants += [(name, whole | {name: None}) for name, _ in variants]
+    variants += [(name, whole | {name: None}) for name, _ in variants if whole[name] is not None]
     variants += [
         (name, whole | {name: value})
         for name, value in {"curve": [], "class_names": [], "norm": "", "eps": "8"}.items()

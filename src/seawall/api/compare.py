@@ -27,13 +27,15 @@ class Comparison:
     Attributes:
         models: One row for each audit, with its accuracies and whether they are reliable.
         differences: One row for each pair, with its difference in robust accuracy and whether that is beyond noise.
+        proofs: One row for each audit, with its counts of proved, open, broken and misclassified images.
     """
 
     models: Table
     differences: Table
+    proofs: Table
 
     def __str__(self) -> str:
-        return f"{self.models.markdown()}\n{self.differences.markdown()}"
+        return "\n".join(table.markdown() for table in (self.models, self.differences, self.proofs))
 
 
 def compare(

@@ -30,6 +30,8 @@ def audit(
     effort: Annotated[str, Option(help="quick, standard or thorough.")] = "standard",
     protocol: Annotated[str, Option(help="seawall, autoattack, ecoc-paper or sodef-paper.")] = "seawall",
     minutes: Annotated[float | None, Option(help="Stop after this long, with a result labelled as cut short.")] = None,
+    prove: Annotated[float, Option(help="Seconds of proof search for each image that cheap bounds leave open.")] = 0,
+    no_proofs: Annotated[bool, Option("--no-proofs", help="Prove nothing, and attack every image.")] = False,
     surrogate: Annotated[list[str] | None, Option(help="Another model, whose gradients may guide attacks.")] = None,
     attack: Annotated[list[str] | None, Option(help="Your own attack, as file.py:function. It runs last.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
@@ -72,6 +74,8 @@ def audit(
         n=n,
         split_of=split_of,
         minutes=minutes,
+        prove=prove,
+        proofs=not no_proofs,
         protocol=protocol,
         output=output,
         scores=scores,
@@ -114,6 +118,8 @@ def print_result(result: "AuditResult", out: Path) -> None:
     for check in result.checks:
         show(terminal.check_line(check))
     show(f"\nThe figure is {wording.standing(result)}. The audit took {wording.duration(result.seconds)}.")
+    if bounds := wording.both_bounds(result):
+        show(bounds)
     for finding in result.findings:
         show(f"- {finding}")
     show(f"Report: {(out / 'report.html').resolve()}")

@@ -69,6 +69,7 @@ def verify(
     audit: Annotated[Path, Argument(help="An audit's folder.")],
     model: Annotated[str | None, Option(help="By default the audited model, unless it can run code.")] = None,
     data: Annotated[str | None, Option(help="The audited data. By default, found by its name or its path.")] = None,
+    prove: Annotated[float, Option(help="The most seconds for each proof that needed a search.")] = 120,
     weights: options.Weights = None,
     backbone: options.Code = None,
     recipe: options.OwnRecipe = None,
@@ -93,7 +94,7 @@ def verify(
         recipe=recipe,
         network=network,
     )
-    found = verify(result, opened, data)
+    found = verify(result, opened, data, prove=prove)
     if found.curve:
         table = terminal.verification_table(result, found)
         print_table(table.header, table.rows)
@@ -106,6 +107,8 @@ def verify(
             f"Confirmed, and {wording.standing(result)}: all {found.counterexamples:,} counterexamples are within the "
             "threat, and are misclassified."
         )
+    if found.proofs and not found.problems:
+        verdict += f" {found.proofs:,} images were proved again."
     show("\n- ".join([f"\n{verdict}", *found.problems, *found.notes]))
     show("\n- ".join(["\nNot checked:", *found.not_checked]))
     if found.problems:

@@ -12,7 +12,8 @@ from seawall.report.sections import FindSection
 from seawall.report.tables import Table
 from seawall.runtime.errors import InputError
 
-FILES = ("report.html", *(f"{stem}.{suffix}" for stem in ("models", "differences") for suffix in ("md", "tex", "csv")))
+TABLES = "models", "differences", "proofs"
+FILES = ("report.html", *(f"{stem}.{suffix}" for stem in TABLES for suffix in ("md", "tex", "csv")))
 
 
 def require_comparable(results: Mapping[str, AuditResult]) -> None:
@@ -49,6 +50,7 @@ def overview(results: Mapping[str, AuditResult]) -> Table:
             f"{1000 * result.seconds_per_image:.3g}",
             wording.percent(result.balanced_clean_accuracy),
             wording.percent(result.balanced_robust_accuracy),
+            wording.proved(result),
         )
         for name, result in results.items()
     ]
@@ -56,7 +58,7 @@ def overview(results: Mapping[str, AuditResult]) -> Table:
     caption = f"{wording.threat(first)} on the same {first.images:,} images."
     if randomised := [name for name, result in results.items() if result.draws]:
         caption += f" The figures of a randomised model are expected accuracies: {', '.join(randomised)}."
-    return Table((*header, "balanced clean", "balanced robust"), rows, caption)
+    return Table((*header, "balanced clean", "balanced robust", "proved"), rows, caption)
 
 
 def _attacks(result: AuditResult) -> str:
@@ -83,9 +85,19 @@ def differences(results: Mapping[str, AuditResult]) -> Table:
     return Table(("model", "against", "points ahead", "95% interval", "verdict"), rows, caption)
 
 
+def proofs(results: Mapping[str, AuditResult]) -> Table:
+    rows = []
+    for name, result in results.items():
+        point, wrong = result.curve[-1], int((~result.evidence.correct).sum())
+        proved = f"{point.proved:,}" if result.provable else wording.proved(result)
+        rows.append((name, proved, f"{point.open:,}", f"{point.breaks:,}", f"{wrong:,}"))
+    caption = "Counts of images. An open one is neither proved nor broken, so a stronger attack may break it."
+    return Table(("model", "proved", "open", "broken", "misclassified"), rows, caption)
+
+
 def comparison_tables(results: Mapping[str, AuditResult]) -> dict[str, Table]:
     require_comparable(results)
-    return {"models": overview(results), "differences": differences(results)}
+    return {"models": overview(results), "differences": differences(results), "proofs": proofs(results)}
 
 
 def comparison_files(

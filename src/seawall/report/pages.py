@@ -66,6 +66,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     words = wording.percent, wording.span, wording.duration, wording.radius, wording.threat, wording.standing
+    environment.filters.update(proved=wording.proved, both_bounds=wording.both_bounds)
     environment.filters.update({word.__name__: word for word in words}, count_of="{:,}".format)
     environment.filters["stages_caption"] = wording.stages_caption
     environment.filters["inline"] = lambda png: "data:image/png;base64," + base64.b64encode(png).decode()
@@ -113,8 +114,14 @@ def _plots(result: AuditResult) -> dict[str, bytes]:
     figures = {}
     if len(result.curve) > 1:
         figures["curve"], (axes,) = plots.canvas()
-        clean = [CurvePoint(0, result.clean_accuracy, result.clean_interval)] if result.curve[0].eps > 0 else []
+        clean = (
+            [CurvePoint(0, result.clean_accuracy, result.clean_interval, certified_accuracy=result.clean_accuracy)]
+            if result.curve[0].eps > 0
+            else []
+        )
         plots.draw_curves(axes, {"": clean + result.curve}, f"{result.threat.title} eps, in pixel units")
+        if result.provable:
+            plots.draw_proved(axes, clean + result.curve)
     if metrics := result.details.get("training"):
         figures["training"], panels = plots.canvas(2)
         plots.draw_training(panels, metrics)

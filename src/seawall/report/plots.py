@@ -56,6 +56,13 @@ def draw_curves(axes: Axes, curves: Mapping[str, Sequence[CurvePoint]], unit: st
         legend(axes, handles, list(curves))
 
 
+def draw_proved(axes: Axes, points: Sequence[CurvePoint]) -> None:
+    """The lower bound, under the one curve that `draw_curves` has drawn."""
+    shares = [point.certified_accuracy or 0.0 for point in points]
+    axes.plot([point.eps for point in points], shares, marker="s", ms=4, **style(2))
+    legend(axes, axes.get_lines(), ["not broken", "proved"])
+
+
 def draw_bars(axes: Axes, accuracies: Mapping[str, Sequence[float]], series: Sequence[str]) -> None:
     """One group of bars for each model."""
     handles = [

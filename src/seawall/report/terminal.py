@@ -40,12 +40,15 @@ def _robust(result: AuditResult, eps: float) -> str:
 def _figures(result: AuditResult) -> Table:
     header = [f"{result.images:,} images", "expected accuracy" if result.draws else "accuracy", "95% interval"]
     header += ["balanced"] if result.draws else ["balanced", "breaks", "need float pixels"]
+    if result.provable:
+        header += ["proved", "open"]
     rows = [
         ["clean", percent(result.clean_accuracy), span(result.clean_interval), percent(result.balanced_clean_accuracy)]
     ]
     for point in result.curve:
         row = [_robust(result, point.eps), percent(point.robust_accuracy), span(point.interval)]
-        rows.append([*row, percent(point.balanced_accuracy), f"{point.breaks:,}", f"{point.float_only_breaks:,}"])
+        counts = point.breaks, point.float_only_breaks, point.proved, point.open
+        rows.append([*row, percent(point.balanced_accuracy), *(f"{count:,}" for count in counts)])
     if backbone := result.details.get("backbone"):
         rows.append(["robust, the backbone alone", percent(backbone["robust_accuracy"]), span(backbone["interval"])])
     caption = "A balanced accuracy is the mean of the classes' accuracies."

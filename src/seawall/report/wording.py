@@ -33,8 +33,26 @@ def standing(result: AuditResult) -> str:
     return "cut short" if result.cut_short else "reliable" if result.reliable else "not reliable"
 
 
+def proved(result: AuditResult) -> str:
+    return "no proofs" if result.certified_accuracy is None else percent(result.certified_accuracy)
+
+
+def both_bounds(result: AuditResult) -> str:
+    """Empty where there is no lower bound."""
+    if result.certified_accuracy is None:
+        return ""
+    if not (left := result.curve[-1].open):
+        return f"Robust accuracy is exactly {proved(result)}: every image is proved, broken or misclassified."
+    return (
+        f"Robust accuracy lies between {proved(result)} proved and {percent(result.robust_accuracy)} not broken. "
+        f"{left:,} {'image is' if left == 1 else 'images are'} open: neither proved nor broken."
+    )
+
+
 def stages_caption(result: AuditResult) -> str:
     words = "A pass takes one image forward or backward."
+    if result.provable:
+        words += " Proofs show in the time alone."
     if result.draws:
         return f"{words} The model is randomised, so no single attack breaks an image: each can lower the figure."
     if len(result.curve) == 1:
