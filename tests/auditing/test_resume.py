@@ -1,5 +1,7 @@
 """`out=` again resumes an audit from any moment, and never gives another model's result."""
 
+import gc
+
 import pytest
 import torch
 from oracle import Case, Wrapped, linear_case
@@ -96,6 +98,18 @@ def test_an_edit_round_the_same_weights_never_gets_the_old_result(edit, tmp_path
     assert audit(False).seconds == audit(False).seconds
     with pytest.raises(seawall.InputError, match="holds another audit"):
         audit(True)
+
+
+def test_a_garbage_collection_during_a_call_is_not_taken_for_an_edit(tmp_path):
+    case = linear_case(count=10)
+    # So many new lists set off a collection.
+    model = Wrapped(case.model, after=lambda z: [[z] for _ in range(3000)][0][0])
+    first = case.audit(model, effort="quick", out=tmp_path / "audit")
+    gc.callbacks.append(lambda phase, info: None)
+    try:
+        assert case.audit(model, effort="quick", out=tmp_path / "audit").seconds == first.seconds
+    finally:
+        gc.callbacks.pop()
 
 
 def test_another_version_of_the_audit_never_gets_the_old_result(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ It goes by what one call does: the user's code that runs, and torch's operators 
 or a flag that changes nothing does not stand in the way of a resume.
 """
 
+import gc
 import hashlib
 import sys
 from collections.abc import Callable, Iterator
@@ -68,13 +69,17 @@ def _watching(seen: set[str]) -> Iterator[None]:
         if package not in LIBRARIES:
             ran.add(frame.f_code)
 
-    earlier = sys.gettrace()
+    earlier, collects = sys.gettrace(), gc.isenabled()
+    # A garbage collection runs finalisers and callbacks, which are no part of the model.
+    gc.disable()
     sys.settrace(note)
     try:
         with _Operators(seen):
             yield
     finally:
         sys.settrace(earlier)
+        if collects:
+            gc.enable()
         seen.update(map(_describe, ran))
 
 
