@@ -166,8 +166,8 @@ def audit(
 
 def _functions(name: str, given: Any) -> list[Any]:
     functions = [given] if callable(given) or isinstance(given, str) or not isinstance(given, Iterable) else list(given)
-    if strangers := [one for one in functions if not callable(one)]:
-        raise InputError(f"{name} takes a list of functions or modules, and not of {type(strangers[0]).__name__}.")
+    if others := [one for one in functions if not callable(one)]:
+        raise InputError(f"{name} takes a list of functions or modules, and not of {type(others[0]).__name__}.")
     return functions
 
 

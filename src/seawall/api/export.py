@@ -69,7 +69,7 @@ def _convert(model: nn.Module, write: Writer, output: Key) -> tuple[bytes, float
     batches = [_pictures(count, known.shape) for count in CHECKED_BATCHES]
     flows = [module for module in plain.modules() if isinstance(module, _Unrolls)]
     tolerance = ADAPTIVE_TOLERANCE if any(flow.is_adaptive for flow in flows) else TOLERANCE
-    # Borrowing checks that the model takes these images, and puts every module that it calls in eval mode.
+    # The adapter checks that the model takes these images, and puts every module that it calls in eval mode.
     with adapted(plain, ImageSet(batches[-1], torch.zeros(len(batches[-1]))), CallOptions(scores="logits"), seed=0):
         expected = [plain(batch) for batch in batches]
         for flow in flows:

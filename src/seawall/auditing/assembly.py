@@ -40,7 +40,7 @@ def assemble_result(
     progress: bool = False,
 ) -> AuditResult:
     """With a folder, the work is saved there as it goes, and is resumed from there."""
-    adapter, first_looks = models.adapter, models.adapter.counter.count
+    adapter, probe_passes = models.adapter, models.adapter.counter.count
 
     def attack(models: Models, config: AuditConfig, name: str, title: str) -> tuple[Evidence, AuditLog]:
         with progress_bar(title, progress) as update:
@@ -94,7 +94,7 @@ def assemble_result(
         details["backbone"] = _beside_backbone(result, alone)
         passes, seconds = passes + alone.passes, seconds + alone.seconds
     return replace(
-        result, details=details, passes=first_looks + result.passes + passes, seconds=result.seconds + seconds
+        result, details=details, passes=probe_passes + result.passes + passes, seconds=result.seconds + seconds
     )
 
 

@@ -24,7 +24,7 @@ class Step:
     """One piece of model work. An unfinished one holds the state that it had reached."""
 
     number: int
-    name: str  # a step with another name at this number means that the search has taken another course
+    name: str  # a step with another name at this number means that the search has gone another way
     passes: int
     seconds: float
     finished: bool

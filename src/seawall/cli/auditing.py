@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from seawall.cli import options
-from seawall.cli.options import Opening
+from seawall.cli.options import NamedModel
 from seawall.cli.printing import print_table, show
 from seawall.runtime.errors import InputError
 
@@ -60,7 +60,7 @@ def audit(
         raise InputError(f"--fail-under takes a share between 0 and 1, such as 0.5, not {fail_under:g}.")
     job = partial(
         _audit,
-        Opening(model, weights, mean, std, size, backbone, recipe, network),
+        NamedModel(model, weights, mean, std, size, backbone, recipe, network),
         surrogate or [],
         attack or [],
         device,
@@ -92,13 +92,13 @@ def audit(
         raise Exit(TOO_LOW if result.robust_accuracy < fail_under else UNRELIABLE)
 
 
-def _audit(model: Opening, surrogates: list[str], attacks: list[str], device: str | None, **named: Any) -> None:
+def _audit(model: NamedModel, surrogates: list[str], attacks: list[str], device: str | None, **named: Any) -> None:
     from seawall.api.audit import audit
     from seawall.runtime.user_code import import_function
 
     audit(
         model.open(device),
-        surrogates=[Opening(name).open(device) for name in surrogates],
+        surrogates=[NamedModel(name).open(device) for name in surrogates],
         attacks=[import_function(name) for name in attacks],
         **named,
     )

@@ -57,7 +57,7 @@ def settings(pairs: list[str] | None) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Opening:
+class NamedModel:
     """A model as the command line names it."""
 
     source: str
@@ -88,7 +88,7 @@ class Opening:
 
 def run_on(devices: int, job: Callable[[], object]) -> bool:
     """Returns whether this process is the one to print the outcome."""
-    from seawall.runtime.progress import speaks
+    from seawall.runtime.progress import is_first_rank
     from seawall.runtime.ranks import launch
 
     if devices > 1 and "LOCAL_RANK" in os.environ:
@@ -97,4 +97,4 @@ def run_on(devices: int, job: Callable[[], object]) -> bool:
         launch(job, devices)
     else:
         job()
-    return speaks()
+    return is_first_rank()

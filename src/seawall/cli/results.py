@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from seawall.cli import options
-from seawall.cli.options import Opening
+from seawall.cli.options import NamedModel
 from seawall.cli.printing import file_or_stdout, print_table, show
 
 NOT_CONFIRMED = 3
@@ -36,7 +36,7 @@ def predict(
     header = "file", "label", "class", "confidence"
     with file_or_stdout(out) as write:
         found = predict(
-            Opening(model, weights, mean, std, size, backbone, recipe, network).open(device), images, output, scores
+            NamedModel(model, weights, mean, std, size, backbone, recipe, network).open(device), images, output, scores
         )
         rows = [(row.file, row.label, row.name, row.confidence) for row in found]
         if as_json or (out and out.suffix.lower() == ".json"):
@@ -131,6 +131,6 @@ def export(
     from seawall.api.export import export
 
     difference = export(
-        Opening(model, weights, mean, std, size, backbone, recipe, network).open("cpu"), out, output=output
+        NamedModel(model, weights, mean, std, size, backbone, recipe, network).open("cpu"), out, output=output
     )
     show(f"Wrote {out}. Its scores are within {difference:.2g} of the model's.")

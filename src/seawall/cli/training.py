@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from seawall.cli import options
-from seawall.cli.options import Opening
+from seawall.cli.options import NamedModel
 from seawall.cli.printing import file_or_stdout, print_table, show
 from seawall.runtime.errors import InputError, look_up
 
@@ -55,7 +55,7 @@ def train(
         raise InputError("--weights, --mean and --std describe a backbone. Name one with --backbone.")
     job = partial(
         _train,
-        backbone=Opening(backbone, weights, mean, std) if backbone else None,
+        backbone=NamedModel(backbone, weights, mean, std) if backbone else None,
         recipe=recipe,
         data=data,
         out=out,
@@ -75,7 +75,7 @@ def train(
     show(f"Trained {recipe} in {run.seconds:.0f} s, to {accuracy:.1%} on the validation images. The run is in {out}")
 
 
-def _train(backbone: Opening | None, **named: Any) -> None:
+def _train(backbone: NamedModel | None, **named: Any) -> None:
     from seawall.api.train import train
 
     train(backbone=backbone.open("cpu") if backbone else None, **named)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from seawall.runtime.errors import InputError
-from seawall.runtime.rows import per_row
+from seawall.runtime.rows import where_rows
 from seawall.runtime.seeds import uniform
 
 
@@ -33,7 +33,7 @@ class Augmentation:
         count, _, height, width = pixels.shape
         if self.flip:
             mirrored = (torch.rand(count, generator=generator, device=generator.device) < 0.5).to(pixels.device)
-            pixels = torch.where(per_row(mirrored, pixels), pixels.flip(3), pixels)
+            pixels = where_rows(mirrored, pixels.flip(3), pixels)
         if self.shift:
             crops = functional.pad(pixels, [self.shift] * 4).unfold(2, height, 1).unfold(3, width, 1)
             top, left = torch.randint(2 * self.shift + 1, (2, count), generator=generator, device=generator.device)

@@ -44,12 +44,12 @@ def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, .
     numbers = tuple(map(str, range(len(names))))
     by_number = () if any(map(str.isdecimal, names)) else numbers
     places = _places(by_number) | _places(aliases) | _places(names)
-    strangers = [name for name in images.class_names if _key(name) not in places]
-    if not strangers:
+    unmatched = [name for name in images.class_names if _key(name) not in places]
+    if not unmatched:
         labels = torch.tensor(_numbered(images.class_names, places))[images.labels]
         return replace(images, labels=labels, class_names=names, from_folders=False)
     if names != numbers:
-        raise unknown("class", strangers[0], names)
+        raise unknown("class", unmatched[0], names)
     if images.from_folders and len(images.class_names) != len(names):
         raise InputError(
             f"The data has {len(images.class_names)} classes and the model has {len(names)}, so they cannot be matched "

@@ -1,4 +1,4 @@
-"""Surfaces: differentiable stand-ins that guide an attack. Surfaces propose; the deployed model judges."""
+"""A surface gives the scores whose gradients an attack follows, beside the deployed model's own."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable

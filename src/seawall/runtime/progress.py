@@ -17,13 +17,13 @@ Update = Callable[[float, str], None]
 LOG_SECONDS = 10
 
 
-def speaks() -> bool:
-    """Of several ranks, only the first does."""
+def is_first_rank() -> bool:
+    """Of several ranks, only the first prints."""
     return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 def tell(message: str) -> None:
-    if speaks():
+    if is_first_rank():
         Console(stderr=True).print(printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -31,7 +31,7 @@ def tell(message: str) -> None:
 def progress_bar(title: str, visible: bool = True, already: float = 0.0) -> Iterator[Update]:
     """A live bar on a terminal. In a log, where a bar would show nothing until the end, a line now and then."""
     console = Console(stderr=True)
-    if visible and speaks() and console.is_terminal:
+    if visible and is_first_rank() and console.is_terminal:
         columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), TimeRemainingColumn()
         with Progress(TextColumn("{task.description}", markup=False), *columns, console=console, transient=True) as bar:
             task = bar.add_task(printable_line(title), total=1)

@@ -129,7 +129,7 @@ def _aim_at_rivals(context: AttackContext, guide: Guide, rule: StepRule, extras:
 
 def _gradient_check(context: AttackContext, diagnosis: Diagnosis, trusted: Guide | None, best: Guide) -> Check:
     if trusted is None:
-        words = f'The attacks leant on "{best.name}" and on black-box search, and may have missed counterexamples.'
+        words = f'The attacks relied on "{best.name}" and on black-box search, and may have missed counterexamples.'
         return verdict(checks.GRADIENTS, False, f"{diagnosis.symptom} {diagnosis.evidence} {words}")
     if context.has_failed(trusted) or (not diagnosis.symptom and DIVERGED in context.log.findings):
         return verdict(

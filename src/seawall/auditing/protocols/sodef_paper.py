@@ -27,9 +27,9 @@ class SodefPaper:
     def __call__(self, context: AttackContext, effort: str) -> list[Check]:
         context.progress.expect(2 * self.pgd_steps)
         for name, attack in ("FGSM", presets.FGSM), ("PGD", paper_pgd(context.origin.shape[1], self.pgd_steps)):
-            context.run_alone(name, partial(_climb, context, attack), context.threat)
+            context.run_alone(name, partial(_attack, context, attack), context.threat)
         return [WEAK_PROTOCOL]
 
 
-def _climb(context: AttackContext, attack: Attack, rows: Rows) -> Tensor:
+def _attack(context: AttackContext, attack: Attack, rows: Rows) -> Tensor:
     return context.run_engine(attack, own_surface(context.adapter.scores), rows).point

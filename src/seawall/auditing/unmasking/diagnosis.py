@@ -12,7 +12,7 @@ from seawall.auditing.randomised import GRADIENT_DRAWS
 from seawall.auditing.unmasking.agreement import agreeing_points
 from seawall.auditing.unmasking.float_copy import FloatCopy, is_quantised
 from seawall.auditing.unmasking.pixel_rounding import find_rounding
-from seawall.auditing.unmasking.probes import ProbePoints, Slope, find_symptom, keeps_its_promise, tied_share
+from seawall.auditing.unmasking.probes import ProbePoints, Slope, find_symptom, predicts_a_step, tied_share
 from seawall.auditing.unmasking.repaired import find_repairs
 from seawall.auditing.unmasking.skip_solver import SkippedSolver, find_field
 from seawall.models.behaviour import tolerance
@@ -140,7 +140,8 @@ def _candidates(context: AttackContext, probes: ProbePoints, own: Guide) -> list
         )
     offered = offered_surfaces(adapter, context.report_failure)
     found += [
-        Candidate(guide(name, _honest(context, surface, few, probes.labels))) for name, surface in offered.items()
+        Candidate(guide(name, _with_checked_scores(context, surface, few, probes.labels)))
+        for name, surface in offered.items()
     ]
     if field := find_field(adapter, few):
         found.append(
@@ -152,7 +153,7 @@ def _candidates(context: AttackContext, probes: ProbePoints, own: Guide) -> list
     return found
 
 
-def _honest(context: AttackContext, surface: Surface, points: Tensor, labels: Tensor) -> Surface:
+def _with_checked_scores(context: AttackContext, surface: Surface, points: Tensor, labels: Tensor) -> Surface:
     """An offered surface also reports the model's scores, which saves a pass. That is believed only if they match."""
     expected = context.adapter.scores(points[:2])
     try:
@@ -192,21 +193,23 @@ def _find_trusted(
     reasons = []
     for candidate in candidates:
         with context.tolerating(candidate.guide.name):
-            passed, words = _vet(context, probes, candidate, rounds_pixels)
+            passed, words = _test_guide(context, probes, candidate, rounds_pixels)
             if passed:
                 return candidate, words
             reasons.append(words)
     return None, " ".join(dict.fromkeys(reasons)) or "No other guide was found."
 
 
-def _vet(context: AttackContext, probes: ProbePoints, candidate: Candidate, rounds_pixels: bool) -> tuple[bool, str]:
+def _test_guide(
+    context: AttackContext, probes: ProbePoints, candidate: Candidate, rounds_pixels: bool
+) -> tuple[bool, str]:
     guide = candidate.guide
     if candidate.caveat:
         return False, candidate.caveat
     slope, symptom = examine(context, probes, guide)
     if slope is None or symptom:
         return False, f'The guide "{guide.name}" fails the same probes.'
-    if candidate.unexplained > EXACT and not rounds_pixels and not keeps_its_promise(probes, guide.surface):
+    if candidate.unexplained > EXACT and not rounds_pixels and not predicts_a_step(probes, guide.surface):
         return False, APPROXIMATED
     if torch.equal(slope.scores, slope.deployed):
         return True, f'The guide "{guide.name}" has the model\'s own scores, and gradients that pass the same probes.'

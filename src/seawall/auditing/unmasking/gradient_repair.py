@@ -114,18 +114,18 @@ class GradientRepair(TorchFunctionMode):
     def _from_pixels(self, value: Any) -> Any:
         if not isinstance(value, Tensor) or isinstance(value, torch.nn.Parameter):
             return value
-        return self.mend(self._graft(value, [self.pixels]))
+        return self.mend(self._reattach(value, [self.pixels]))
 
     def mend(self, value: Tensor) -> Tensor:
         """The same values, with a gradient where they had lost it or been given a custom one."""
         if isinstance(value.grad_fn, BackwardCFunction):
             twin = self.twins.get(id(value))
-            return twin[1] if twin and torch.equal(twin[1], value) else self._graft(value, list(self.recent))
+            return twin[1] if twin and torch.equal(twin[1], value) else self._reattach(value, list(self.recent))
         if value.requires_grad or isinstance(value, torch.nn.Parameter):
             return value
-        return self._graft(value.clone() if value.is_inference() else value, [self.pixels, *self.recent])
+        return self._reattach(value.clone() if value.is_inference() else value, [self.pixels, *self.recent])
 
-    def _graft(self, value: Tensor, sources: list[Tensor]) -> Tensor:
+    def _reattach(self, value: Tensor, sources: list[Tensor]) -> Tensor:
         if not value.is_floating_point() or value.ndim < 2 or len(value) != len(self.pixels):
             return value
         alike = [s for s in sources if s.numel() == value.numel() and not isinstance(s.grad_fn, BackwardCFunction)]

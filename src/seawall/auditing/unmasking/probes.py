@@ -129,31 +129,31 @@ def _difference_error(probes: ProbePoints, surface: Surface, slope: Slope, step:
     A random direction also finds a branch of the model that passes no gradient, which following the gradient does not.
     """
     centre = -lead(slope.scores.double(), probes.labels, probes.targets)
-    changes, promises, noises = [], [], []
+    changes, predictions, noises = [], [], []
     for _ in range(repeats):
         signs = uniform(probes.points, probes.generator).sign()
         ahead, behind = ((probes.points + way * step * signs).clamp(0, 1) for way in (1, -1))
         changes.append(probes.margins(surface, ahead) - probes.margins(surface, behind))
-        promises.append((slope.gradient * (ahead - behind)).flatten(1).sum(1).double())
+        predictions.append((slope.gradient * (ahead - behind)).flatten(1).sum(1).double())
         redrawn = probes.margins(surface, probes.points) - centre if probes.draws > 1 else 0
         noises.append(probes.precision * slope.scores.abs().gather(1, probes.labels[:, None])[:, 0] + redrawn)
-    change, promise, noise = (torch.cat(part).nan_to_num(0, 0, 0) for part in (changes, promises, noises))
+    change, predicted, noise = (torch.cat(part).nan_to_num(0, 0, 0) for part in (changes, predictions, noises))
     power, floor = change.square().sum(), noise.square().sum()
     if power <= 4 * floor:  # the step is lost in the rounding, which says nothing; a larger one may say more
-        return 0.0 if step == DIFFERENCES[-1][0] and promise.square().sum() <= 16 * floor else 1.0
-    explained = (change * promise).sum().clamp(min=0).square() / promise.square().sum().clamp_min(1e-300)
+        return 0.0 if step == DIFFERENCES[-1][0] and predicted.square().sum() <= 16 * floor else 1.0
+    explained = (change * predicted).sum().clamp(min=0).square() / predicted.square().sum().clamp_min(1e-300)
     return float(((power - explained - floor).clamp(min=0) / power).sqrt())
 
 
-def keeps_its_promise(probes: ProbePoints, surface: Surface) -> bool:
+def predicts_a_step(probes: ProbePoints, surface: Surface) -> bool:
     """Whether a step of the attack changes the scores as the gradient says. Rounding may swallow a small one."""
     start = probes.slope(surface, probes.origin)
     for share in 1, 0.25:
         step = share * probes.threat.eps * probes.threat.direction(start.gradient, probes.origin)
         point = (probes.origin + step).clamp(0, 1)
         end = probes.slope(surface, point)
-        promise = ((start.gradient + end.gradient) / 2 * (point - probes.origin)).flatten(1).sum(1)
+        predicted = ((start.gradient + end.gradient) / 2 * (point - probes.origin)).flatten(1).sum(1)
         before, after = (lead(slope.scores, probes.labels, probes.targets) for slope in (start, end))
-        if ((before - after) / promise - 1).abs().nan_to_num(1).median() < 0.05:
+        if ((before - after) / predicted - 1).abs().nan_to_num(1).median() < 0.05:
             return True
     return False
