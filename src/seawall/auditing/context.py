@@ -23,8 +23,6 @@ from seawall.models.surfaces import Classifier, Surface
 from seawall.runtime.storage import digest
 from seawall.threats.threat import Threat
 
-DIVERGED = "diverged"
-
 
 @dataclass(frozen=True)
 class SearchState:
@@ -34,12 +32,19 @@ class SearchState:
     attacked: Tensor
     unconfirmed: Tensor  # the search saw an error there, and the deployed model did not
     bounded: Tensor  # the cheap bounds have had their turn
+    diverged: Tensor  # one flag: the model's backward pass failed on some batch
     failed: set[tuple[str, bool, bool]] = field(default_factory=set)  # guides that raised: name, gradient, blur
 
     @classmethod
     def start(cls, origin: Tensor) -> Self:
         flags = origin.new_zeros(len(origin), dtype=torch.bool)
-        return cls(Outcome.unattacked(origin), attacked=flags, unconfirmed=flags.clone(), bounded=flags.clone())
+        return cls(
+            Outcome.unattacked(origin),
+            attacked=flags,
+            unconfirmed=flags.clone(),
+            bounded=flags.clone(),
+            diverged=torch.tensor(False),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,7 +216,8 @@ class AttackContext:
             words = (
                 "The model's backward pass failed on some batches, as an adjoint ODE solver's does when it diverges."
             )
-            self.log.add_finding(DIVERGED, words)
+            self.state.diverged.fill_(True)
+            self.log.add_finding("diverged", words)
         return result
 
     def tick(self) -> bool:

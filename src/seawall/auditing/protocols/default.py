@@ -10,7 +10,7 @@ from seawall.attacks.engine import Attack, Rows, StepRule
 from seawall.attacks.steps import Cosine, EightBit
 from seawall.auditing import checks, controls, proving
 from seawall.auditing.checks import Check, verdict
-from seawall.auditing.context import DIVERGED, AttackContext
+from seawall.auditing.context import AttackContext
 from seawall.auditing.guide import Graded, Guide, Transfer
 from seawall.auditing.randomised import RandomisedContext, attack_expectation
 from seawall.auditing.search.allocator import allocate, first_attack
@@ -131,7 +131,7 @@ def _gradient_check(context: AttackContext, diagnosis: Diagnosis, trusted: Guide
     if trusted is None:
         words = f'The attacks relied on "{best.name}" and on black-box search, and may have missed counterexamples.'
         return verdict(checks.GRADIENTS, False, f"{diagnosis.symptom} {diagnosis.evidence} {words}")
-    if context.has_failed(trusted) or (not diagnosis.symptom and DIVERGED in context.log.findings):
+    if context.has_failed(trusted) or (not diagnosis.symptom and context.state.diverged):
         return verdict(
             checks.GRADIENTS, False, f'The guide "{trusted.name}" passed the probes, but failed in the search.'
         )
