@@ -11,7 +11,7 @@ from torch import Tensor
 
 from seawall.attacks.engine import Attack, Engine, Outcome, Rows, keep_nearest
 from seawall.auditing.guide import Guide
-from seawall.auditing.journal import Journal, Resumption
+from seawall.auditing.journal import Journal, Resumption, SaveError
 from seawall.auditing.ledger import CrossedBounds, Ledger
 from seawall.auditing.log import AuditLog, Stage
 from seawall.auditing.model_prover import ModelProver
@@ -178,7 +178,7 @@ class AttackContext:
         """Turn the failure of a guide or of a user's attack into a finding. A fault of the model itself is raised."""
         try:
             yield
-        except (torch.OutOfMemoryError, OSError, CrossedBounds):
+        except (torch.OutOfMemoryError, SaveError, CrossedBounds):
             raise
         except Exception as error:  # a user's code may fail in any way
             self.adapter.deployed(self.origin[:1])

@@ -19,6 +19,10 @@ SAVE_SECONDS = 30
 MOST_UNSAVED_BYTES = 2**28
 
 
+class SaveError(OSError):
+    """The journal could not be written. It ends the audit, where an OSError from a user's code does not."""
+
+
 @dataclass(frozen=True)
 class Step:
     """One piece of model work. An unfinished one holds the state that it had reached."""
@@ -76,7 +80,10 @@ class Journal:
             self._unsaved.append(Step(number, name, self.counter.count - first_pass, seconds, finished, copies))
             self._unsaved_bytes += sum(tensor.nbytes for tensor in copies.values())
             if self.store and (not finished or self._is_due()):
-                self.store.save(self._unsaved)
+                try:
+                    self.store.save(self._unsaved)
+                except OSError as error:
+                    raise SaveError(f"Cannot save the audit's progress: {error}") from error
                 self._unsaved, self._unsaved_bytes, self._saved_at = [], 0, time.monotonic()
 
         with seeded(*self.keys, number):

@@ -1,10 +1,14 @@
 """A user's own attack is judged like any other."""
 
+import errno
+
 import pytest
 import torch
 from oracle import EPS, Case, assert_valid
 
 import seawall
+from seawall.auditing import journal
+from seawall.auditing.checkpoints import BlockCheckpoints
 
 EPSILON = EPS["linf"]
 
@@ -45,6 +49,7 @@ def test_its_breaks_count_and_its_stage_shows_them_with_their_cost(needle, tmp_p
         (lambda model, x, y, eps: x.mul_(torch.nan), "outside the threat"),
         (lambda model, x, y, eps: x[:1], "it returned"),
         (lambda model, x, y, eps: 1 / 0, "ZeroDivisionError"),
+        (lambda model, x, y, eps: torch.load("no such perturbation.pt"), "FileNotFoundError"),
     ],
 )
 def test_a_faulty_attack_changes_nothing_and_is_a_finding(case, attack, finding):
@@ -57,3 +62,14 @@ def test_a_faulty_attack_changes_nothing_and_is_a_finding(case, attack, finding)
 def test_an_attack_that_is_no_function_is_refused(case):
     with pytest.raises(seawall.InputError, match="attacks takes a list of functions"):
         case.audit(attacks=["pgd"])
+
+
+def test_a_full_disk_is_never_blamed_on_the_attack(case, tmp_path, monkeypatch):
+    def save(self, steps):
+        if steps[-1].name.startswith("your attack"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(journal, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(BlockCheckpoints, "save", save)
+    with pytest.raises(OSError, match="No space left"):
+        case.audit(attacks=[lambda model, x, y, eps: x], effort="quick", out=tmp_path / "audit")
