@@ -5,10 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import torch
+from audit_helpers import with_noise
 from oracle import Case, Wrapped, linear_case, status
 
 from seawall.auditing import checks
+from seawall.auditing.protocols.autoattack import AutoAttack
 from seawall.auditing.protocols.ecoc_paper import EcocPaper
+
+SHORT_AUTOATTACK = AutoAttack(iterations=3, queries=3)
 
 
 def failed(result):
@@ -54,15 +58,44 @@ def test_a_check_that_did_not_run_is_a_doubt(case):
     assert "did not run" in result.findings[0]
 
 
-def test_a_papers_protocol_is_not_a_full_one(case):
-    assert failed(case.audit(protocol="sodef-paper")) == [checks.FULL_PROTOCOL]
+@pytest.mark.parametrize("protocol", ["sodef-paper", EcocPaper(attacks=("FGSM",))])
+def test_a_papers_protocol_is_not_a_full_one(case, protocol):
+    assert failed(case.audit(protocol=protocol)) == [checks.FULL_PROTOCOL]
+
+
+class Offering(Wrapped):
+    def surfaces(self):
+        return {"offered": lambda x, labels: (self(x), self(x))}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "reason"),
+    [
+        (lambda model: Wrapped(model, after=with_noise), "is randomised"),
+        (Offering, "offers guides"),
+        (lambda model: Wrapped(model, after=lambda z: z.softmax(1)), "gives probabilities"),
+    ],
+)
+def test_autoattack_is_no_full_protocol_for_a_model_that_it_overrates(wrap, reason):
+    case = linear_case(2, count=30)
+    result = case.audit(wrap(case.model), protocol=SHORT_AUTOATTACK)
+    assert failed(result) == [checks.FULL_PROTOCOL]
+    assert reason in result.findings[0]
+
+
+def test_autoattack_checks_the_gradients_and_what_square_adds():
+    case, protocol = linear_case(2), replace(SHORT_AUTOATTACK, queries=100)
+    assert case.audit(eps=0.04, protocol=protocol).reliable
+    masked = case.audit(Wrapped(case.model, before=lambda x: (x * 255).round() / 255), eps=0.04, protocol=protocol)
+    assert {checks.GRADIENTS, checks.GRADIENT_FREE} <= set(failed(masked))
 
 
 def test_running_out_of_time_is_a_doubt(case):
     assert status(case.audit(minutes=1e-9), checks.FINISHED) == "failed"
 
 
-def test_a_model_that_no_budget_breaks_is_not_reliable():
+@pytest.fixture
+def narrow_spot():
     """Its gradients are true, but lead only to a lesser minimum. Class 1 wins in one narrow spot."""
     x, spot = torch.full((8, 1, 4, 4), 0.5), torch.linspace(0, 1, 16)
 
@@ -71,8 +104,12 @@ def test_a_model_that_no_budget_breaks_is_not_reliable():
         lead = 1 + (flat - 0.4).square().sum(1) - 100 * (-1e3 * (flat - spot).square().sum(1)).exp()
         return torch.stack([lead, 0 * lead], 1)
 
-    result = Case(model, x + torch.arange(8.0).view(-1, 1, 1, 1) / 100, torch.zeros(8).long()).audit(effort="quick")
-    assert failed(result) == [checks.LARGE_BUDGET]
+    return Case(model, x + torch.arange(8.0).view(-1, 1, 1, 1) / 100, torch.zeros(8).long())
+
+
+@pytest.mark.parametrize("protocol", ["seawall", SHORT_AUTOATTACK], ids=["seawall", "autoattack"])
+def test_a_model_that_no_budget_breaks_is_not_reliable(narrow_spot, protocol):
+    assert failed(narrow_spot.audit(effort="quick", protocol=protocol)) == [checks.LARGE_BUDGET]
 
 
 def test_a_search_without_gradients_that_does_better_is_a_doubt():
