@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+import seawall
 from seawall.cli.printing import file_or_stdout, print_table
 from seawall.report.tables import Table
 from seawall.runtime import storage
@@ -86,3 +87,34 @@ def test_control_characters_never_reach_a_terminal(cli, capsys, monkeypatch):
 def test_control_characters_never_reach_a_typeset_table():
     table = Table(("name",), [(AWKWARD,)], AWKWARD)
     assert all(line.isprintable() for line in (table.markdown() + table.latex()).split("\n"))
+
+
+def test_a_second_audit_with_the_same_folder_is_refused_and_spoils_nothing(case, cli, cnn_run, tmp_path):
+    refusals = []
+
+    def start_another(model, images, labels, eps):
+        refusals.append(cli("audit", cnn_run, "--data", "sample", "--eps", 0, "--out", tmp_path / "audit"))
+        return images
+
+    case.audit(attacks=[start_another], effort="quick", out=tmp_path / "audit")
+    assert [(status, "Another command" in error) for status, _, error in refusals] == [(2, True)]
+    assert seawall.load_audit(tmp_path / "audit").robust.tolist() == case.robust().tolist()
+
+
+def test_hidden_files_neither_block_an_audit_nor_get_lost(case, tmp_path):
+    theirs = {"audit/.DS_Store": "one", "audit/.ipynb_checkpoints/a": "two", "audit.partial/.notes": "three"}
+    for name, content in theirs.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    case.audit(eps=0, out=tmp_path / "audit")
+    assert [(tmp_path / name.replace(".partial", "")).read_text() for name in theirs] == list(theirs.values())
+
+
+@pytest.mark.parametrize(
+    "command", ["demo", "train simple --data sample", "audit {run} --data sample --eps 0", "compare {audit} {twin}"]
+)
+def test_a_loop_of_links_as_a_folder_gets_one_message(command, cli, cnn_run, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    places = {"run": cnn_run, "audit": AUDIT, "twin": shutil.copytree(AUDIT, tmp_path / "twin")}
+    status, _, error = cli(*(word.format(**places) for word in command.split()), "--out", tmp_path / "loop")
+    assert (status, error.count("\n"), "Cannot write to" in error) == (2, 1, True)
