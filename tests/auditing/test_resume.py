@@ -2,9 +2,10 @@
 
 import gc
 
+import numpy as np
 import pytest
 import torch
-from oracle import Case, Wrapped, linear_case
+from oracle import Case, Wrapped, linear_case, opaque
 from torch import nn
 
 import seawall
@@ -118,3 +119,15 @@ def test_another_version_of_the_audit_never_gets_the_old_result(tmp_path, monkey
     monkeypatch.setattr(provenance, "audit_version", lambda: "newer")
     with pytest.raises(seawall.InputError, match="version of seawall's audit"):
         case.audit(effort="quick", out=tmp_path / "audit")
+
+
+def test_other_weights_outside_torch_never_get_the_old_result_of_a_model_with_its_own_generator(tmp_path):
+    def audit(seed):
+        scores, generator = opaque(linear_case(seed=seed)), np.random.default_rng()
+        return linear_case(count=10).audit(
+            lambda x: scores(x) + generator.normal(size=(len(x), 5)), eps=0, out=tmp_path / "audit"
+        )
+
+    assert audit(seed=0).seconds == audit(seed=0).seconds
+    with pytest.raises(seawall.InputError, match="holds another audit"):
+        audit(seed=1)

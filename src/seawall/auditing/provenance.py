@@ -12,6 +12,7 @@ from seawall.auditing.locations import Locations, shortened
 from seawall.data.images import ImageSet
 from seawall.models.about import about
 from seawall.models.adapter import ModelAdapter
+from seawall.runtime.code_digest import code_digest
 from seawall.runtime.storage import digest
 from seawall.runtime.version import __version__
 
@@ -76,6 +77,9 @@ def take_provenance(models: Models, images: ImageSet, settings: dict[str, Any], 
     adapter, known = models.adapter, about(models.adapter.model)
     code, scores = fingerprint([adapter, *models.surrogates])
     scores += adapter.probe_scores[:4, :4].nan_to_num(0, 0, 0).flatten().tolist()
+    if not models.behaviour.follows_seed:
+        # Its scores are never the same twice, so only what it refers to can tell it from another.
+        code, scores = code_digest(code, *(one.model for one in (adapter, *models.surrogates))), []
     return Provenance(
         model=shortened(known.source) or getattr(adapter.model, "__name__", type(adapter.model).__name__),
         opened_with={
@@ -86,7 +90,7 @@ def take_provenance(models: Models, images: ImageSet, settings: dict[str, Any], 
         weights=weights_digest(adapter),
         data=images.digest(),
         code=code,
-        first_scores=scores if models.behaviour.follows_seed else [],
+        first_scores=scores,
         settings=settings,
         versions={
             "seawall": __version__,
