@@ -98,7 +98,8 @@ def test_a_matrix_is_read_from_numpy(tmp_path):
         ("1,0\n-1,1", "holds -1 and"),
         ("a,b\n1,-1", "line 1"),
         ("1,-1\n1", "line 2 has 1 entries"),
-        ("1,,1\n1,-1,-1", "Look in both for an empty cell"),
+        ("1,,1\n1,-1,-1", "line 1 has 2 entries.*a cell is empty"),
+        ("\n1,1,-1\n1,-1\n-1,1", "line 2 has 3 entries.*extra"),
         ("", "is empty"),
     ],
 )

@@ -4,6 +4,7 @@ import csv
 import math
 import re
 from pathlib import Path
+from statistics import multimode
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,23 +83,22 @@ def read_code(path: Path) -> Tensor:
         raise
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"Cannot read the code in {path}, which must be .npy or UTF-8 text: {error}") from None
-    rows: list[list[float]] = []
+    rows: dict[int, list[float]] = {}
     for number, line in enumerate(lines, start=1):
         cells = next(csv.reader([re.sub(r"[;\s]", ",", line.replace("\N{MINUS SIGN}", "-"))]), [])
         try:
-            row = [float(cell) for cell in cells if cell]
+            if row := [float(cell) for cell in cells if cell]:
+                rows[number] = row
         except ValueError:
             raise InputError(f"{path}, line {number}: expected numbers alone, with no names: {line[:60]!r}") from None
-        if row and rows and len(row) != len(rows[0]):
-            raise InputError(
-                f"{path}, line {number} has {len(row)} entries, but the first row has {len(rows[0])}. "
-                "Look in both for an empty cell."
-            )
-        if row:
-            rows.append(row)
     if not rows:
         raise InputError(f"{path} is empty. A code has a line of numbers for each class.")
-    return check_code(rows)
+    usual = max(multimode(map(len, rows.values())))
+    for number, row in rows.items():
+        if len(row) != usual:
+            fault = "An entry is missing, or a cell is empty." if len(row) < usual else "Remove the extra ones."
+            raise InputError(f"{path}, line {number} has {len(row)} entries, but other lines have {usual}. {fault}")
+    return check_code(list(rows.values()))
 
 
 def format_code(code: Tensor) -> str:
