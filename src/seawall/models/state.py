@@ -67,11 +67,10 @@ class Snapshot:
         self.saved = {name: _Saved(value) for name, value in namespace.items() if name not in MACHINERY}
 
     def changes(self) -> list[str]:
-        added = [name for name in self.namespace if name not in self.saved and name not in MACHINERY]
+        now = dict(self.namespace.items())  # TorchScript's namespaces are not whole dictionaries
+        added = [name for name in now if name not in self.saved and name not in MACHINERY]
         return added + [
-            name
-            for name, saved in self.saved.items()
-            if self.namespace.get(name) is not saved.value or not saved.is_intact()
+            name for name, saved in self.saved.items() if now.get(name) is not saved.value or not saved.is_intact()
         ]
 
     def restore(self) -> None:
