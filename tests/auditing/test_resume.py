@@ -104,7 +104,7 @@ def test_an_edit_round_the_same_weights_never_gets_the_old_result(edit, tmp_path
 def test_a_garbage_collection_during_a_call_is_not_taken_for_an_edit(tmp_path):
     case = linear_case(count=10)
     # So many new lists set off a collection.
-    model = Wrapped(case.model, after=lambda z: [[z] for _ in range(3000)][0][0])
+    model = Wrapped(case.model, after=lambda z: [[z] for _ in range(3000)][-1][0])
     first = case.audit(model, effort="quick", out=tmp_path / "audit")
     gc.callbacks.append(lambda phase, info: None)
     try:

@@ -65,6 +65,42 @@ def test_a_large_offset_leaves_the_models_own_verdicts(case, dtype):
     assert result.reliable
 
 
+@pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo().min, -torch.inf])
+def test_a_masked_class_hides_no_randomness_no_batch_mates_and_no_layout(case, mask):
+    def masked(scores):
+        return torch.cat([scores, scores[:, :1] + mask], 1)
+
+    plain = case.audit(Wrapped(case.model, after=masked), effort="quick")
+    assert (plain.robust.tolist(), plain.reliable) == (case.robust().tolist(), True)
+    assert plain.float_only_breaks == case.audit(effort="quick").float_only_breaks
+    assert case.audit(Wrapped(case.model, after=lambda z: masked(z + 0.05 * torch.randn_like(z))), eps=0).draws
+    assert not case.audit(Wrapped(case.model, lambda x: x - x.mean(0) / 50, masked), eps=0).reliable
+    with pytest.raises(seawall.InputError, match="no channel axis"):
+        Case(Wrapped(case.model, lambda x: x.transpose(1, 2), masked), case.x[:, 0], case.y).audit()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_torchscript_model_gets_its_figure(case, traced, tmp_path):
+    model = nn.Sequential(nn.BatchNorm2d(1, eps=1e-12), case.model).eval()
+    model = torch.jit.trace(model, case.x[:2]) if traced else torch.jit.script(model)
+    result = case.audit(model, effort="quick", out=tmp_path / "audit", prove=0)
+    assert (result.robust.tolist(), result.reliable) == (case.robust().tolist(), True)
+    assert case.audit(model, effort="quick", out=tmp_path / "audit", prove=0).seconds == result.seconds
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_runtime_may_refuse_a_layout_with_an_error_of_its_own(channels_last):
+    case = linear_case(shape=(3, 6, 6), count=20)
+
+    def model(x):
+        if (x.shape[3] == 3) != channels_last:
+            raise LookupError("invalid dimensions")
+        return case.model(x.permute(0, 3, 1, 2) if channels_last else x)
+
+    assert torch.equal(Case(model, case.x.permute(0, 2, 3, 1), case.y).audit().robust, case.robust())
+
+
 def test_dropout_that_was_left_on_in_an_eval_model_stays_on(case):
     model = nn.Sequential(nn.Dropout(0.1), case.model).eval()
     model[0].train()

@@ -19,7 +19,7 @@ from seawall.auditing.model_prover import ModelProver
 from seawall.auditing.progress import BlockProgress
 from seawall.auditing.protocols.outside import run_users_attack
 from seawall.auditing.randomised import RandomisedContext
-from seawall.models.behaviour import tolerance
+from seawall.models.behaviour import differ
 from seawall.runtime.progress import Update
 from seawall.runtime.seeds import seeded, stream
 from seawall.threats.threat import Threat
@@ -153,9 +153,7 @@ def _attack(context: AttackContext, config: AuditConfig) -> list[Check]:
 
 def _unchanged(models: Models, before: Tensor, after: Tensor) -> list[Check]:
     """State that builds up slowly, or a rare random draw, gets past the first probes."""
-    if float((before - after).nan_to_num(0, 0, 0).abs().max()) <= tolerance(
-        models.adapter, models.adapter.probe_scores
-    ):
+    if not differ(models.adapter, before, after):
         return []
     words = "The model's scores for an image changed during the audit. It may keep state between calls."
     return [verdict(checks.REPEATABLE, False, words)]

@@ -11,11 +11,12 @@ from seawall.data.classes import with_classes
 from seawall.data.images import ImageSet
 from seawall.models.about import about
 from seawall.models.batching import fastest_memory_format, fit_batch_size
-from seawall.models.call import MODEL_ERRORS, ModelCall, PassCounter, find_call, require_one_layout
 from seawall.models.call import Model as Model
+from seawall.models.call import ModelCall, PassCounter, find_call, require_one_layout
 from seawall.models.guard import ModelGuard
 from seawall.models.outputs import Key
 from seawall.models.score_format import find_format, find_precision, probe_images
+from seawall.models.scores import for_scale
 from seawall.models.state import stateful_error
 from seawall.nets.normalise import Normalise, PerChannel
 from seawall.runtime.devices import Device, choose_device, full_precision, within_memory
@@ -104,9 +105,8 @@ class ModelAdapter:
 
     def rounding_depth(self, scores: Tensor) -> float:
         """How far past the boundary a point must be, to stay misclassified in another batch."""
-        spread, size = (
-            values.nan_to_num(0, 0, 0).median() for values in (scores.amax(1) - scores.amin(1), scores.abs().amax(1))
-        )
+        scores = for_scale(scores)
+        spread, size = (scores.amax(1) - scores.amin(1)).median(), scores.abs().amax(1).median()
         # A GPU's convolutions keep ten bits of a float32 by default, and the search leaves them so.
         share = max(1e-3 if self.device.type == "cuda" else 1e-5, self.precision / 2)
         return max(share * float(spread), torch.finfo(scores.dtype).eps / 2 * float(size))
@@ -152,7 +152,7 @@ class ModelAdapter:
                 return self.batched(self.call, self.probes)
         except InputError:
             raise
-        except MODEL_ERRORS as error:
+        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
             changed = self.guard.changes()
             self.guard.reset()
             if changed:

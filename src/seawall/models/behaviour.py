@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from seawall.models.adapter import ModelAdapter
+from seawall.models.scores import for_scale
 from seawall.models.state import stateful_error
 from seawall.runtime.seeds import seeded
 
@@ -29,9 +30,16 @@ class Behaviour:
 
 def tolerance(adapter: ModelAdapter, scores: Tensor) -> float:
     """How far rounding alone may move scores like these."""
-    scores = scores.nan_to_num(0, 0, 0)
+    scores = for_scale(scores)
     spread, size = float((scores - scores.mean()).square().mean().sqrt()), float(scores.abs().max())
     return max(NEGLIGIBLE, 4 * adapter.precision) * spread + 2 * torch.finfo(scores.dtype).eps * size
+
+
+def differ(adapter: ModelAdapter, first: Tensor, second: Tensor) -> bool:
+    """Whether two sets of the model's scores are further apart than rounding explains."""
+    # The second term is for a masked class, whose score is rounded more coarsely than the others.
+    allowed = tolerance(adapter, adapter.probe_scores) + 2 * torch.finfo(first.dtype).eps * first.abs()
+    return bool(((first - second).nan_to_num(0, 0, 0).abs() > allowed).any())
 
 
 def probe_behaviour(adapter: ModelAdapter, images: Tensor) -> Behaviour:
@@ -64,7 +72,6 @@ def _stream_states() -> tuple[object, ...]:
 class _Probes:
     def __init__(self, adapter: ModelAdapter, batch: Tensor) -> None:
         self.adapter, self.batch = adapter, batch[: adapter.batch_size]
-        self.tolerance = tolerance(adapter, adapter.probe_scores)
 
     def scores(self, batch: Tensor | None = None, seed: int | None = None) -> Tensor:
         if seed is not None:
@@ -73,7 +80,7 @@ class _Probes:
         return self.adapter.deployed(self.batch if batch is None else batch).nan_to_num(0, 0, 0)
 
     def differ(self, first: Tensor, second: Tensor) -> bool:
-        return float((first - second).abs().max()) > self.tolerance
+        return differ(self.adapter, first, second)
 
     def varies(self, first: Tensor, calls: int) -> bool:
         # Fresh noise as well, since votes or classes may hide the draws on any fixed image.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from seawall.models.guard import ModelGuard
 from seawall.models.outputs import Key, pick_scores
+from seawall.models.scores import for_scale
 from seawall.models.state import stateful_error
 from seawall.nets.normalise import Normalise
 from seawall.runtime.errors import InputError
@@ -28,7 +29,6 @@ OTHER_LAYOUTS = {
     "NHWC": ("are channels-last, as (count, height, width, channels)", "x.permute(0, 2, 3, 1)"),
     "NHW": ("have no channel axis, as (count, height, width)", "x[:, 0]"),
 }
-MODEL_ERRORS = RuntimeError, AssertionError, ValueError, IndexError
 
 
 @dataclass
@@ -74,7 +74,7 @@ def find_call(guess: ModelCall, layouts: Sequence[str], pixels: Tensor, guard: M
         for layout in layouts:
             try:
                 return _first_call(replace(guess, layout=layout), pixels[:count], guard), count > 1
-            except MODEL_ERRORS as error:
+            except Exception as error:  # libraries such as onnxruntime refuse an input with errors of their own
                 errors.append(error)
         # The model ran, and what it returned was refused. Of the layouts, the user's own comes last.
         if refusals := [error for error in errors if isinstance(error, InputError)]:
@@ -99,7 +99,7 @@ def _first_call(guess: ModelCall, pixels: Tensor, guard: ModelGuard) -> ModelCal
             with guard.watching():
                 call(pixels.to(call.device))
             worked.add(left[0])
-        except MODEL_ERRORS as error:
+        except Exception as error:
             errors[left[0]] = error
     raise errors[_of_weights(guess, guard)]
 
@@ -124,11 +124,11 @@ def require_one_layout(call: ModelCall, given: str, pixels: Tensor) -> None:
 
     try:
         as_given = scores(given)
-    except MODEL_ERRORS:
+    except Exception:
         return
     first, again = scores(call.layout), scores(call.layout)
     # A model may have a generator of its own, which no seed fixes.
-    allowed = 1e-4 * first.abs().max() + 10 * (first - again).abs().max()
+    allowed = 1e-4 * for_scale(first).abs().max() + 10 * (first - again).abs().max()
     if as_given.shape != first.shape or (as_given - first).abs().max() > allowed:
         axes, step = OTHER_LAYOUTS[given]
         raise InputError(

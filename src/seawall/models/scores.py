@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 NO_CLASS = -1
+# A score that lies below the leading ones by this many times their size is taken for a mask.
+MASK_DEPTH = 20
 
 
 def predictions(scores: Tensor) -> Tensor:
@@ -23,3 +25,10 @@ def lead(scores: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tenso
     """How far each true class is ahead of its target, or of the best other class."""
     rival = without_class(scores, labels).max(1).values if targets is None else class_score(scores, targets)
     return class_score(scores, labels) - rival
+
+
+def for_scale(scores: Tensor) -> Tensor:
+    """Scores whose spread and size say what is negligible: without NaN, infinities, or masks such as -1e9."""
+    scores = scores.nan_to_num(0, 0, 0)
+    low, high = scores.topk(min(2, scores.shape[1]), dim=1).values.aminmax()
+    return torch.where(scores < low - MASK_DEPTH * torch.maximum(low.abs(), high.abs()), low, scores)
