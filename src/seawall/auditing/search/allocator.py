@@ -8,7 +8,7 @@ from torch import Tensor
 from seawall.auditing.context import AttackContext
 from seawall.auditing.guide import Guide
 from seawall.auditing.search.effort import Effort
-from seawall.auditing.search.forecast import PART_OF_GAP, Choice, Forecast
+from seawall.auditing.search.forecast import Choice, Forecast
 from seawall.auditing.search.guide_trial import try_guides
 from seawall.auditing.search.moves import FIRST_STEP, MOVES, UNTARGETED
 from seawall.auditing.search.pairs import Pairs
@@ -31,23 +31,24 @@ def first_attack(context: AttackContext, guide: Guide, effort: Effort) -> None:
 def allocate(context: AttackContext, guides: Sequence[Guide], effort: Effort) -> list[Guide]:
     """Attack the open images. Returns the guides, the best first, with the blurred form of the best among them."""
     with context.stage("compare guides"):
-        progress = try_guides(context, guides)
+        wins = try_guides(context, guides)
     if context.is_open.any() and not context.out_of_time():
-        Allocator(context, progress, effort).run()
-    return list(progress)
+        Allocator(context, wins, effort).run()
+    return list(wins)
 
 
 class Allocator:
     """Each (pair, move, guide) is a candidate, whose rate is its chance of a break for each pass."""
 
-    def __init__(self, context: AttackContext, guide_progress: dict[Guide, float], effort: Effort) -> None:
-        self.context, self.guides, self.effort = context, list(guide_progress), effort
+    def __init__(self, context: AttackContext, guide_wins: dict[Guide, float], effort: Effort) -> None:
+        self.context, self.guides, self.effort = context, list(guide_wins), effort
         images = max(FEWEST_ROWS, len(context.open_images()))
         self.least_passes, self.most_passes = effort.least_passes * images, effort.most_passes * images
         with context.stage(FIRST_STEP.name):
             self.pairs = Pairs(context, effort.targets)
             self.pairs.attack(FIRST_STEP, self.guides[0], torch.arange(len(self.pairs)))
-        self.forecast = Forecast(self.pairs, list(guide_progress.values()))
+        self.wins = torch.tensor(list(guide_wins.values()))
+        self.forecast = Forecast(self.pairs, self.wins)
         self.explored = {number: 0 for number, move in enumerate(MOVES) if move.explores}
 
     @property
@@ -86,25 +87,18 @@ class Allocator:
     def _explore(self, rates: Tensor) -> None:
         """Draw among the least attacked pairs. Those with a better rate are likelier, but any may be drawn."""
         move = min(self.explored, key=self.explored.__getitem__)
-        rate = rates[:, move, 0]
+        guide = int(torch.multinomial(self.wins**2, 1, generator=self.context.generator))
+        rate = rates[:, move, guide]
         rows = (torch.empty_like(rate).exponential_(generator=self.context.generator) / rate.sqrt()).argsort()
         rows = rows[rate[rows] > 0]
         count = max(FEWEST_ROWS, self._most_rows(move) // len(self.explored))
         rows = rows[self.pairs.passes[rows].argsort(stable=True)][:count]
         self.explored[move] += count * MOVES[move].passes
         if len(rows):
-            self._play(Choice(move, 0, rows), EXPLORATION)
+            self._play(Choice(move, guide, rows), EXPLORATION)
 
     def _play(self, choice: Choice, name: str) -> None:
-        pairs, forecast, rows = self.pairs, self.forecast, choice.rows
-        whole, part = (forecast.features(choice, share) for share in (1, PART_OF_GAP))
-        gap = pairs.gap[rows]
+        features = self.forecast.features(choice)
         with self.context.stage(name):
-            pairs.attack(MOVES[choice.move], self.guides[choice.guide], rows)
-        forecast.tries[rows, choice.move, choice.guide] += 1
-        is_open = pairs.is_open[rows]
-        broke = ~is_open & (pairs.gap[rows] < 0)
-        closed_part = broke | ((gap > 0) & (pairs.last_gain[rows] > PART_OF_GAP * gap))
-        # A row stops early when another breaks its image, and then it teaches nothing.
-        finished = (is_open | broke).repeat(2)
-        forecast.learn(torch.cat([whole, part])[finished], torch.cat([broke, closed_part])[finished])
+            self.pairs.attack(MOVES[choice.move], self.guides[choice.guide], choice.rows)
+        self.forecast.learn(choice, features)

@@ -9,15 +9,20 @@ from seawall.auditing.search.moves import MOVES
 from seawall.auditing.search.pairs import Pairs
 
 # The weights at the start of an audit, as `benchmarks/audit_fit.py` prints them.
-SLOPES = {"gap": -1.65, "progress": 0.47, "last gain": 0.15, "passes": -1.54, "tries": -2.4}
-MOVE_ODDS = -6.73, -6.29, -5.58, -5.2, -5.41, -6.04, -5.23, -5.53
+SLOPES = {
+    "gap": -0.66,
+    "log gap": -1.63,
+    "progress": 0.71,
+    "last gain": 0.36,
+    "passes": -1.66,
+    "log gap, if the move continues": -0.45,
+    "tries": -1.67,
+    "guide's wins": 0.7,
+}
+MOVE_ODDS = -6.6, -5.8, -6.1, -6.6, -5.5, -4.9, -6.0
 # How far one audit's weights may be expected to lie from those, as standard deviations.
-SLOPE_SPREAD, MODEL_SPREAD, CHOICE_SPREAD = 0.2, 2.5, 1.0
-# A guide's odds start at this power of its progress in the trial, relative to the best guide's.
-GUIDE_POWER = 4.0
-# Breaks are too rare to learn from alone, so the forecast also learns which moves close this share of a gap.
-PART_OF_GAP = 0.25
-NEWTON_STEPS = 8
+SLOPE_SPREAD, MODEL_SPREAD, MOVE_SPREAD, GUIDE_SPREAD = 0.2, 2.0, 0.5, 0.7
+NEWTON_STEPS = 10
 
 
 class Choice(NamedTuple):
@@ -28,52 +33,80 @@ class Choice(NamedTuple):
     rows: Tensor
 
 
-class Forecast:
-    """The weights are the slopes, then log odds for the model as a whole, for each move and for each guide."""
+class Weights(NamedTuple):
+    """A normal distribution over the slopes, then log odds for the model as a whole, each move and each guide."""
 
-    def __init__(self, pairs: Pairs, guide_progress: list[float]) -> None:
-        self.pairs = pairs
-        # Gaps are measured in the typical progress of one step, so the scale of the scores does not matter.
-        self.unit = torch.maximum(pairs.progress.median(), 0.01 * pairs.clean_gap.median()).clamp(min=1e-30)
-        self.tries = torch.zeros(len(pairs), len(MOVES), len(guide_progress), dtype=torch.double)
-        guide_odds = GUIDE_POWER * (torch.tensor(guide_progress) + 1e-3).log()
-        self.weights = torch.cat([torch.tensor([*SLOPES.values(), 0, *MOVE_ODDS]), guide_odds - guide_odds.max()])
-        self.weights = self.weights.double()
-        spreads = [SLOPE_SPREAD] * len(SLOPES) + [MODEL_SPREAD] + [CHOICE_SPREAD] * sum(self.tries.shape[1:])
-        self.precision = torch.diag(torch.tensor(spreads, dtype=torch.double) ** -2)
+    mean: Tensor
+    precision: Tensor
 
-    def chances(self) -> Tensor:
-        """For each pair, move and guide."""
-        slopes, repeat, model, moves, guides = self.weights.split([len(SLOPES) - 1, 1, 1, *self.tries.shape[1:]])
-        by_pair = self._describe(share=1) @ slopes + model
-        return torch.sigmoid(by_pair[:, None, None] + repeat * _repeats(self.tries) + moves[:, None] + guides)
+    @classmethod
+    def prior(cls, guides: int) -> "Weights":
+        entries = [(slope, SLOPE_SPREAD) for slope in SLOPES.values()]
+        entries += [(0, MODEL_SPREAD), *((odds, MOVE_SPREAD) for odds in MOVE_ODDS), *[(0, GUIDE_SPREAD)] * guides]
+        mean, spread = torch.tensor(entries, dtype=torch.double).T
+        return cls(mean, torch.diag(spread**-2))
 
-    def features(self, choice: Choice, share: float) -> Tensor:
-        """What the weights multiply, to give the log odds that this choice closes this share of each pair's gap."""
-        repeats = _repeats(self.tries[choice.rows])[:, choice.move, choice.guide, None]
-        flags = repeats.new_zeros(len(repeats), len(self.weights) - len(SLOPES))
-        flags[:, [0, 1 + choice.move, 1 + len(MOVES) + choice.guide]] = 1
-        return torch.cat([self._describe(share)[choice.rows], repeats, flags], dim=1)
-
-    def learn(self, features: Tensor, happened: Tensor) -> None:
-        """A Bayesian update in Laplace's approximation, so earlier attempts need not be kept."""
-        weights = self.weights
+    def given(self, features: Tensor, broke: Tensor) -> "Weights":
+        """Bayes' rule in Laplace's approximation, so earlier attempts need not be kept."""
+        mean = self.mean
         for _ in range(NEWTON_STEPS):
-            chance = (features @ weights).sigmoid()
-            gradient = features.T @ (happened.double() - chance) - self.precision @ (weights - self.weights)
+            chance = (features @ mean).sigmoid()
+            gradient = features.T @ (broke.double() - chance) - self.precision @ (mean - self.mean)
             precision = self.precision + features.T * (chance * (1 - chance)) @ features
             step = torch.linalg.solve(precision, gradient)
             # A full step overshoots after a surprise, where the curvature is near zero.
-            weights = weights + step / step.abs().max().clamp(min=1)
-        self.weights, self.precision = weights, precision
+            mean = mean + step / step.abs().max().clamp(min=1)
+        return Weights(mean, precision)
 
-    def _describe(self, share: float) -> Tensor:
+
+class Forecast:
+    def __init__(self, pairs: Pairs, guide_wins: Tensor) -> None:
+        self.pairs = pairs
+        # Gaps are measured in the typical progress of one step, so the scale of the scores does not matter.
+        self.unit = torch.maximum(pairs.progress.median(), 0.01 * pairs.clean_gap.median()).clamp(min=1e-30)
+        self.log_wins = (guide_wins / guide_wins.max()).log().double()
+        self.tries = torch.zeros(len(pairs), len(MOVES), len(guide_wins), dtype=torch.double)
+        self.weights = Weights.prior(len(guide_wins))
+
+    def chances(self) -> Tensor:
+        """For each pair, move and guide."""
+        slopes, model, moves, guides = self.weights.mean.split([len(SLOPES), 1, *self.tries.shape[1:]])
+        log_odds = model + moves[:, None] + guides
+        for slope, values in zip(slopes, self._measure(), strict=True):
+            log_odds = log_odds + slope * values
+        return torch.sigmoid(log_odds)
+
+    def features(self, choice: Choice) -> Tensor:
+        """What the weights multiply, to give the log odds of a break for each of the choice's pairs."""
+        columns = [values.expand_as(self.tries)[choice.rows, choice.move, choice.guide] for values in self._measure()]
+        flags = self.tries.new_zeros(len(choice.rows), len(self.weights.mean) - len(SLOPES))
+        flags[:, [0, 1 + choice.move, 1 + len(MOVES) + choice.guide]] = 1
+        return torch.column_stack([*columns, flags])
+
+    def learn(self, choice: Choice, features: Tensor) -> None:
+        """Take in what a choice achieved. `features` are from before it ran."""
+        self.tries[choice.rows, choice.move, choice.guide] += 1
+        is_open = self.pairs.is_open[choice.rows]
+        broke = ~is_open & (self.pairs.gap[choice.rows] < 0)
+        # A row stops early when another breaks its image, and then it teaches nothing.
+        finished = is_open | broke
+        self.weights = self.weights.given(features[finished], broke[finished])
+
+    def _measure(self) -> list[Tensor]:
+        """What each slope multiplies, in their order. Each broadcasts to (pairs, moves, guides)."""
         pairs = self.pairs
-        sizes = torch.stack([share * pairs.gap.clamp(min=0), pairs.progress, pairs.last_gain], dim=1)
-        sizes = (sizes / self.unit + torch.tensor([0.003, 0.1, 0.01])).clamp(max=1e3)
-        return torch.cat([sizes, pairs.passes[:, None] / 10], dim=1).log()
-
-
-def _repeats(tries: Tensor) -> Tensor:
-    """A try of the same move counts against another, and twice if it had the same guide."""
-    return (tries + tries.sum(2, keepdim=True)).log1p()
+        gap, progress, last_gain = (
+            (size / self.unit).clamp(0, 10)[:, None, None] for size in (pairs.gap, pairs.progress, pairs.last_gain)
+        )
+        log_gap = (pairs.gap.clamp(min=0) / self.unit + 0.003).log()[:, None, None]
+        return [
+            gap,
+            log_gap,
+            (progress + 0.1).log(),
+            (last_gain + 0.01).log(),
+            (pairs.passes / 10).log()[:, None, None],
+            log_gap * torch.tensor([[move.continues] for move in MOVES]),
+            # An earlier try of the move counts twice if it had the same guide.
+            (self.tries + self.tries.sum(2, keepdim=True)).log1p(),
+            self.log_wins,
+        ]

@@ -3,26 +3,41 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from seawall.auditing.context import AttackContext
 from seawall.auditing.guide import Guide
 from seawall.auditing.search.moves import UNTARGETED
 from seawall.models.scores import lead
 
-TRIAL_IMAGES = 16
+FEWEST_IMAGES, IMAGE_SHARE = 16, 0.05
 
 
 def try_guides(context: AttackContext, guides: Sequence[Guide]) -> dict[Guide, float]:
-    """The share of the clean margin that each guide removes, the best guide first. Ties keep the given order."""
+    """The guides and the blurred form of the best, in order of how much of the margin they remove.
+
+    Each comes with the share of the images on which no other got further, since a guide may be poor on average and
+    still the only one that works on some. No share is zero. Guides that tie keep their order.
+    """
     clean_gap = lead(context.clean, context.labels)
     images = context.open_images()
     images = images[(context.nearest.gap / clean_gap)[images].argsort(stable=True)]
-    images = images[:: min(3, max(1, len(images) // TRIAL_IMAGES))][: max(TRIAL_IMAGES, len(images) // 20)]
+    count = max(FEWEST_IMAGES, int(IMAGE_SHARE * len(images)))
+    # The nearer half: a break there is no waste. Not just the nearest, which any guide may break.
+    images = images[:: max(1, len(images) // (2 * count))][:count]
 
-    def progress(guide: Guide) -> float:
+    def progress(guide: Guide) -> Tensor:
         gap = context.run(UNTARGETED, guide, images, include_broken=True).gap
-        return float((1 - gap / clean_gap[images]).nan_to_num(0).clamp(0, 1).mean())
+        return (1 - gap / clean_gap[images]).nan_to_num(0).clamp(0, 1)
 
     results = {guide: progress(guide) for guide in guides}
-    blurred = replace(max(results, key=results.__getitem__), blurred=True)
+
+    def ranked() -> list[Guide]:
+        return sorted(results, key=lambda guide: -float(results[guide].sum()))
+
+    blurred = replace(ranked()[0], blurred=True)
     results[blurred] = progress(blurred)
-    return dict(sorted(results.items(), key=lambda result: -result[1]))
+    furthest = torch.stack(list(results.values())).amax(0)
+    wins = {guide: int(((results[guide] == furthest) & (furthest > 0)).sum()) for guide in ranked()}
+    return {guide: (count + 0.5) / (len(images) + 0.5) for guide, count in wins.items()}

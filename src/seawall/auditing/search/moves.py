@@ -48,7 +48,6 @@ MOVES = (
     Move("more steps", (_ascent(10, size=1.0),), continues=True),
     Move("small steps", (_ascent(15, size=0.5, blur=0.2),), continues=True),
     Move("restarts", (_ascent(20, blur=2.0, random_start=True),), repeatable=True),
-    Move("restarts with little blur", (_ascent(20, blur=0.3, random_start=True),), repeatable=True),
     Move("from outside the threat", (_APPROACH, _ascent(4, size=0.5, blur=0.2)), repeatable=True, explores=True),
     Move("long restarts", (_ascent(60, size=1.0, random_start=True),), repeatable=True),
 )
