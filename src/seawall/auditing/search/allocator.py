@@ -10,7 +10,7 @@ from seawall.auditing.guide import Guide
 from seawall.auditing.search.effort import Effort
 from seawall.auditing.search.forecast import Choice, Forecast
 from seawall.auditing.search.guide_trial import try_guides
-from seawall.auditing.search.moves import FIRST_STEP, MOVES, UNTARGETED
+from seawall.auditing.search.moves import FIRST_STEP, MOVES, UNTARGETED, Start
 from seawall.auditing.search.pairs import Pairs
 
 # A round is one move with one guide on a batch of pairs. Smaller batches cost more time than they save passes.
@@ -20,12 +20,14 @@ ROUND_SHARE, RATE_SHARE = 0.1, 0.25
 # This share of all passes goes to the least attacked pairs, however hopeless they look.
 EXPLORATION_SHARE = 0.12
 EXPLORATION = "exploration"
+MOST_COPIES = 3
+RESTARTS = torch.tensor([[move.start is Start.RANDOM] for move in MOVES])
 
 
 def first_attack(context: AttackContext, guide: Guide, effort: Effort) -> None:
     """A cheap attack on every open image. It comes before any probe: on an undefended model it leaves few to probe."""
-    with context.stage("untargeted margin"):
-        context.run(UNTARGETED, guide, context.open_images())
+    with context.stage(UNTARGETED.name):
+        context.run(UNTARGETED.attack, guide, context.open_images())
 
 
 def allocate(context: AttackContext, guides: Sequence[Guide], effort: Effort) -> list[Guide]:
@@ -71,18 +73,22 @@ class Allocator:
     def _rates(self) -> Tensor:
         """Zero where a try would be of no use. Single precision keeps rounding in the forecast from ordering ties."""
         rates = (self.forecast.chances() / torch.tensor([[move.passes] for move in MOVES])).float().clamp(min=1e-30)
-        repeated = (self.forecast.tries > 0) & torch.tensor([[not move.repeatable] for move in MOVES])
+        repeated = (self.forecast.tries > 0) & ~RESTARTS
         return rates.masked_fill(repeated | ~self.pairs.is_open[:, None, None], 0)
 
     def _most_rows(self, move: int) -> int:
         return max(FEWEST_ROWS, int(ROUND_SHARE * max(self.spent, self.least_passes) / MOVES[move].passes))
 
     def _likeliest(self, rates: Tensor) -> Choice:
-        best = rates.topk(min(len(rates), 2 * FEWEST_ROWS), dim=0).values.mean(0)
+        """The move and guide whose smallest batch has the best rate, with all pairs that are nearly as promising."""
+        # A pair may fill several rows of a restart. Each further copy is taken to be less likely to be the one needed.
+        copies = torch.arange(1, MOST_COPIES + 1)[:, None, None, None]
+        rates = torch.where(RESTARTS | (copies == 1), rates / copies, 0).flatten(0, 1)
+        best = rates.topk(min(len(rates), FEWEST_ROWS), dim=0).values.mean(0)
         move, guide = divmod(int(best.argmax()), len(self.guides))
         rate, rows = rates[:, move, guide].sort(descending=True, stable=True)
         count = int((rate > RATE_SHARE * best.max()).sum().clamp(FEWEST_ROWS, self._most_rows(move)))
-        return Choice(move, guide, rows[rate > 0][:count])
+        return Choice(move, guide, rows[rate > 0][:count] % len(self.pairs))
 
     def _explore(self, rates: Tensor) -> None:
         """Draw among the least attacked pairs. Those with a better rate are likelier, but any may be drawn."""
@@ -100,5 +106,5 @@ class Allocator:
     def _play(self, choice: Choice, name: str) -> None:
         features = self.forecast.features(choice)
         with self.context.stage(name):
-            self.pairs.attack(MOVES[choice.move], self.guides[choice.guide], choice.rows)
-        self.forecast.learn(choice, features)
+            gaps = self.pairs.attack(MOVES[choice.move], self.guides[choice.guide], choice.rows)
+        self.forecast.learn(choice, features, gaps)

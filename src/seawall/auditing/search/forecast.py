@@ -5,21 +5,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seawall.auditing.search.moves import MOVES
+from seawall.auditing.search.moves import MOVES, Start
 from seawall.auditing.search.pairs import Pairs
 
 # The weights at the start of an audit, as `benchmarks/audit_fit.py` prints them.
 SLOPES = {
     "gap": -0.66,
-    "log gap": -1.63,
-    "progress": 0.71,
-    "last gain": 0.36,
-    "passes": -1.66,
-    "log gap, if the move continues": -0.45,
-    "tries": -1.67,
-    "guide's wins": 0.7,
+    "log gap": -1.35,
+    "progress": 0.65,
+    "last gain": 0.31,
+    "passes": -1.28,
+    "log gap, if the move continues": -0.53,
+    "tries": -1.3,
+    "guide's wins": 1.35,
 }
-MOVE_ODDS = -6.6, -5.8, -6.1, -6.6, -5.5, -4.9, -6.0
+MOVE_ODDS = -4.8, -4.0, -6.6, -5.5, -5.4, -5.3, -6.0, -4.4
 # How far one audit's weights may be expected to lie from those, as standard deviations.
 SLOPE_SPREAD, MODEL_SPREAD, MOVE_SPREAD, GUIDE_SPREAD = 0.2, 2.0, 0.5, 0.7
 NEWTON_STEPS = 10
@@ -83,11 +83,11 @@ class Forecast:
         flags[:, [0, 1 + choice.move, 1 + len(MOVES) + choice.guide]] = 1
         return torch.column_stack([*columns, flags])
 
-    def learn(self, choice: Choice, features: Tensor) -> None:
-        """Take in what a choice achieved. `features` are from before it ran."""
-        self.tries[choice.rows, choice.move, choice.guide] += 1
+    def learn(self, choice: Choice, features: Tensor, gaps: Tensor) -> None:
+        """Take in the gaps that a choice reached. `features` are from before it ran."""
+        self.tries[:, choice.move, choice.guide] += choice.rows.bincount(minlength=len(self.pairs))
         is_open = self.pairs.is_open[choice.rows]
-        broke = ~is_open & (self.pairs.gap[choice.rows] < 0)
+        broke = ~is_open & (gaps < 0)
         # A row stops early when another breaks its image, and then it teaches nothing.
         finished = is_open | broke
         self.weights = self.weights.given(features[finished], broke[finished])
@@ -105,7 +105,7 @@ class Forecast:
             (progress + 0.1).log(),
             (last_gain + 0.01).log(),
             (pairs.passes / 10).log()[:, None, None],
-            log_gap * torch.tensor([[move.continues] for move in MOVES]),
+            log_gap * torch.tensor([[move.start is Start.BEST] for move in MOVES]),
             # An earlier try of the move counts twice if it had the same guide.
             (self.tries + self.tries.sum(2, keepdim=True)).log1p(),
             self.log_wins,

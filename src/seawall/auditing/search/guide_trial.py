@@ -12,6 +12,8 @@ from seawall.auditing.search.moves import UNTARGETED
 from seawall.models.scores import lead
 
 FEWEST_IMAGES, IMAGE_SHARE = 16, 0.05
+# A guide that gets 96% as far as the best on an image has half a win there.
+WIN_POWER = 16
 
 
 def try_guides(context: AttackContext, guides: Sequence[Guide]) -> dict[Guide, float]:
@@ -28,7 +30,7 @@ def try_guides(context: AttackContext, guides: Sequence[Guide]) -> dict[Guide, f
     images = images[:: max(1, len(images) // (2 * count))][:count]
 
     def progress(guide: Guide) -> Tensor:
-        gap = context.run(UNTARGETED, guide, images, include_broken=True).gap
+        gap = context.run(UNTARGETED.attack, guide, images, include_broken=True).gap
         return (1 - gap / clean_gap[images]).nan_to_num(0).clamp(0, 1)
 
     results = {guide: progress(guide) for guide in guides}
@@ -39,5 +41,5 @@ def try_guides(context: AttackContext, guides: Sequence[Guide]) -> dict[Guide, f
     blurred = replace(ranked()[0], blurred=True)
     results[blurred] = progress(blurred)
     furthest = torch.stack(list(results.values())).amax(0)
-    wins = {guide: int(((results[guide] == furthest) & (furthest > 0)).sum()) for guide in ranked()}
+    wins = {guide: float(((results[guide] / furthest) ** WIN_POWER).nansum()) for guide in ranked()}
     return {guide: (count + 0.5) / (len(images) + 0.5) for guide, count in wins.items()}

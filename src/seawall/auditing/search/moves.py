@@ -1,7 +1,9 @@
 """The short attacks that the allocator chooses from."""
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
+import torch
 from torch import Tensor
 
 from seawall.attacks import losses
@@ -10,44 +12,64 @@ from seawall.attacks.steps import Cosine, Inward
 from seawall.auditing.context import AttackContext
 from seawall.auditing.guide import Guide
 
+# From any start, blurred steps tend to end at the same point, so a restart also varies its size and its blur. This is
+# the standard deviation of their logarithms.
+VARIATION = 0.4
+
+
+class Start(Enum):
+    CLEAN = auto()
+    BEST = auto()  # the pair's best point so far
+    RANDOM = auto()  # only such a move is worth repeating
+
 
 @dataclass(frozen=True)
 class Move:
-    """Attacks that run in a row, each from the point at which the one before ended."""
+    """Steps that lower the label's lead over a target."""
 
     name: str
-    attacks: tuple[Attack, ...]
-    continues: bool = False  # from the pair's best point, and not from the step rule's own start
-    repeatable: bool = False  # it draws random numbers, so a second try may end elsewhere
+    start: Start
+    steps: int
+    size: float = 2.0  # of the first step, as a share of eps
+    blur: float = 1.5  # at the first step, under a blurred guide
+    overshoot: float = 0.0  # if given, the steps begin in a threat this many times as large
     explores: bool = False  # it can move a score that is flat around the image
 
     @property
+    def attack(self) -> Attack:
+        random_start = self.start is Start.RANDOM
+        if self.overshoot:
+            rule = Inward(self.size, overshoot=self.overshoot, random_start=random_start)
+            return Attack(losses.margin, rule, self.steps, keep=Keep.LAST, blur=self.blur)
+        return Attack(losses.margin, Cosine(self.size, random_start=random_start), self.steps, blur=self.blur)
+
+    @property
     def passes(self) -> int:
-        """What a pair costs if it does not break. An attack that keeps its last point does not score it."""
-        return sum(2 * attack.steps + (attack.keep is not Keep.LAST) for attack in self.attacks)
+        """What a pair costs if it does not break."""
+        return 2 * self.steps + (SETTLE.passes if self.overshoot else 1)
 
     def run(self, context: AttackContext, guide: Guide, images: Tensor, targets: Tensor, best: Tensor) -> Outcome:
-        start = best if self.continues else None
-        for attack in self.attacks:
-            outcome = context.run(attack, guide, images, targets, start)
-            start = outcome.point
-        return outcome
+        move = self._varied(context.generator) if self.start is Start.RANDOM else self
+        outcome = context.run(move.attack, guide, images, targets, best if self.start is Start.BEST else None)
+        return SETTLE.run(context, guide, images, targets, outcome.point) if self.overshoot else outcome
+
+    def _varied(self, generator: torch.Generator) -> "Move":
+        size, blur = (VARIATION * torch.randn(2, generator=generator)).exp().tolist()
+        return replace(self, size=size * self.size, blur=blur * self.blur)
 
 
-def _ascent(steps: int, size: float = 2.0, blur: float = 1.5, random_start: bool = False) -> Attack:
-    return Attack(losses.margin, Cosine(size, random_start=random_start), steps, blur=blur)
+UNTARGETED = Move("untargeted margin", Start.CLEAN, steps=4)
+FIRST_STEP = Move("one step at each target", Start.CLEAN, steps=1)
+# Only the last point of an overshooting attack is inside the threat, so these steps follow it.
+SETTLE = Move("settle", Start.BEST, steps=4, size=0.5, blur=0.2)
 
-
-UNTARGETED = _ascent(4)
-FIRST_STEP = Move("one step at each target", (_ascent(1),))
-
-_APPROACH = replace(_ascent(8, blur=3.0), rule=Inward(3.0, overshoot=2.0, random_start=True), keep=Keep.LAST)
 MOVES = (
-    Move("a few more steps", (_ascent(3),), continues=True),
-    Move("wide blur", (_ascent(6, blur=4.0),), explores=True),
-    Move("more steps", (_ascent(10, size=1.0),), continues=True),
-    Move("small steps", (_ascent(15, size=0.5, blur=0.2),), continues=True),
-    Move("restarts", (_ascent(20, blur=2.0, random_start=True),), repeatable=True),
-    Move("from outside the threat", (_APPROACH, _ascent(4, size=0.5, blur=0.2)), repeatable=True, explores=True),
-    Move("long restarts", (_ascent(60, size=1.0, random_start=True),), repeatable=True),
+    Move("wide blur", Start.CLEAN, steps=6, blur=4.0, explores=True),
+    Move("from outside the threat", Start.RANDOM, steps=8, size=3.0, blur=3.0, overshoot=2.0, explores=True),
+    Move("a few more steps", Start.BEST, steps=3),
+    Move("more steps", Start.BEST, steps=10, size=1.0),
+    Move("small steps", Start.BEST, steps=15, size=0.5, blur=0.2),
+    Move("restarts", Start.RANDOM, steps=20, blur=2.0),
+    Move("restarts with small steps", Start.RANDOM, steps=20, size=0.6, blur=0.8),
+    Move("long restarts", Start.RANDOM, steps=60, size=1.0),
 )

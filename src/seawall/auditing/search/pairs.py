@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from seawall.attacks.engine import keep_nearest
 from seawall.auditing.context import AttackContext
 from seawall.auditing.guide import Guide
 from seawall.auditing.search.moves import Move
@@ -44,16 +45,15 @@ class Pairs:
     def progress(self) -> Tensor:
         return (self.clean_gap - self.gap).clamp(min=0)
 
-    def attack(self, move: Move, guide: Guide, rows: Tensor) -> None:
-        """`rows` are distinct pairs."""
-        before = torch.minimum(self.gap, self.clean_gap)[rows]
+    def attack(self, move: Move, guide: Guide, rows: Tensor) -> Tensor:
+        """Attack the pairs with these numbers, which may repeat. Returns the gap that each attempt reached."""
+        before = torch.minimum(self.gap, self.clean_gap)
         outcome = move.run(self.context, guide, self.images[rows], self.targets[rows], self.point[rows])
         gap = _finite_on_cpu(outcome.gap)
-        # Ties go to the new point: on a plateau, it has followed the guide further.
-        better = (gap <= self.gap[rows]) & (outcome.gap < torch.inf).cpu()
-        self.point[rows[better]], self.gap[rows[better]] = outcome.point[better], gap[better]
-        self.last_gain[rows] = (before - gap).clamp(min=0)
-        self.passes[rows] += move.passes
+        keep_nearest(self.point, self.gap, rows, outcome.point, gap)
+        self.last_gain[rows] = (before - self.gap)[rows].clamp(min=0)
+        self.passes += move.passes * rows.bincount(minlength=len(self))
+        return gap
 
 
 def _finite_on_cpu(gaps: Tensor) -> Tensor:
