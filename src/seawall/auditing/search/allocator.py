@@ -10,7 +10,7 @@ from seawall.auditing.guide import Guide
 from seawall.auditing.search.effort import Effort
 from seawall.auditing.search.forecast import Choice, Forecast
 from seawall.auditing.search.guide_trial import try_guides
-from seawall.auditing.search.moves import FIRST_STEP, MOVES, UNTARGETED, Start
+from seawall.auditing.search.moves import FIRST_STEP, MOVES, SMALL_RESTARTS, UNTARGETED, Start
 from seawall.auditing.search.pairs import Pairs
 
 # A round is one move with one guide on a batch of pairs. Smaller batches cost more time than they save passes.
@@ -21,6 +21,8 @@ ROUND_SHARE, RATE_SHARE = 0.1, 0.25
 EXPLORATION_SHARE = 0.12
 EXPLORATION = "exploration"
 MOST_COPIES = 3
+# The search does not stop before this share has gone to restarts of the nearest misses, which teach it too little.
+RESTART_SHARE = 0.08
 RESTARTS = torch.tensor([[move.start is Start.RANDOM] for move in MOVES])
 
 
@@ -67,7 +69,10 @@ class Allocator:
             choice = self._likeliest(rates)
             rate = rates[choice.rows[:FEWEST_ROWS], choice.move, choice.guide].mean()
             if self.spent >= self.least_passes and rate * self.effort.passes_per_break < 1:
-                return
+                move = MOVES.index(SMALL_RESTARTS)
+                if self.forecast.tries[:, move].sum() * SMALL_RESTARTS.passes >= RESTART_SHARE * self.spent:
+                    return
+                choice = self._likeliest(rates * (torch.arange(len(MOVES)) == move)[:, None])
             self._play(choice, MOVES[choice.move].name)
 
     def _rates(self) -> Tensor:

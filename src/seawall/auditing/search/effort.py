@@ -20,6 +20,6 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(targets=5, least_passes=25, most_passes=120, passes_per_break=1_000),
-    "standard": Effort(targets=9, least_passes=55, most_passes=300, passes_per_break=6_000),
+    "standard": Effort(targets=9, least_passes=52, most_passes=300, passes_per_break=9_000),
     "thorough": Effort(targets=14, least_passes=400, most_passes=1_500, passes_per_break=300_000),
 }

@@ -10,18 +10,18 @@ from seawall.auditing.search.pairs import Pairs
 
 # The weights at the start of an audit, as `benchmarks/audit_fit.py` prints them.
 SLOPES = {
-    "gap": -0.66,
-    "log gap": -1.35,
-    "progress": 0.65,
-    "last gain": 0.31,
-    "passes": -1.28,
-    "log gap, if the move continues": -0.53,
-    "tries": -1.3,
-    "guide's wins": 1.35,
+    "gap": -0.67,
+    "log gap": -1.3,
+    "progress": 0.68,
+    "last gain": 0.33,
+    "passes": -1.23,
+    "log gap, if the move continues": -0.51,
+    "tries": -1.27,
+    "guide's wins": 1.17,
 }
-MOVE_ODDS = -4.8, -4.0, -6.6, -5.5, -5.4, -5.3, -6.0, -4.4
+MOVE_ODDS = -4.6, -3.7, -6.3, -5.3, -5.2, -5.1, -5.8, -4.1
 # How far one audit's weights may be expected to lie from those, as standard deviations.
-SLOPE_SPREAD, MODEL_SPREAD, MOVE_SPREAD, GUIDE_SPREAD = 0.2, 2.0, 0.5, 0.7
+SLOPE_SPREAD, MODEL_SPREAD, MOVE_SPREAD, GUIDE_SPREAD = 0.2, 1.3, 0.4, 0.7
 NEWTON_STEPS = 10
 
 

@@ -62,6 +62,8 @@ UNTARGETED = Move("untargeted margin", Start.CLEAN, steps=4)
 FIRST_STEP = Move("one step at each target", Start.CLEAN, steps=1)
 # Only the last point of an overshooting attack is inside the threat, so these steps follow it.
 SETTLE = Move("settle", Start.BEST, steps=4, size=0.5, blur=0.2)
+# These end at the most varied points, which is what a near miss needs.
+SMALL_RESTARTS = Move("restarts with small steps", Start.RANDOM, steps=20, size=0.6, blur=0.8)
 
 MOVES = (
     Move("wide blur", Start.CLEAN, steps=6, blur=4.0, explores=True),
@@ -70,6 +72,6 @@ MOVES = (
     Move("more steps", Start.BEST, steps=10, size=1.0),
     Move("small steps", Start.BEST, steps=15, size=0.5, blur=0.2),
     Move("restarts", Start.RANDOM, steps=20, blur=2.0),
-    Move("restarts with small steps", Start.RANDOM, steps=20, size=0.6, blur=0.8),
+    SMALL_RESTARTS,
     Move("long restarts", Start.RANDOM, steps=60, size=1.0),
 )
