@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from seawall.runtime.rows import lengths, per_row
 
 OTHER_ACTIVATIONS = {
-    *("leaky_relu", "relu6", "hardtanh", "hardswish", "elu"),
-    *("silu", "gelu", "mish", "softplus", "tanh", "sigmoid"),
+    *("leaky_relu", "prelu", "relu6", "hardtanh", "hardswish", "hardsigmoid", "elu", "selu", "celu"),
+    *("silu", "gelu", "mish", "softplus", "softsign", "tanh", "sigmoid"),
 }
 
 
