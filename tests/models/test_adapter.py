@@ -80,10 +80,11 @@ def test_a_masked_class_hides_no_randomness_no_batch_mates_and_no_layout(case, m
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("traced", [False, True])
-def test_a_torchscript_model_gets_its_figure(case, traced, tmp_path):
+@pytest.mark.parametrize("form", ["script", "trace", "freeze"])
+def test_a_torchscript_model_gets_its_figure(case, form, tmp_path):
     model = nn.Sequential(nn.BatchNorm2d(1, eps=1e-12), case.model).eval()
-    model = torch.jit.trace(model, case.x[:2]) if traced else torch.jit.script(model)
+    model = torch.jit.trace(model, case.x[:2]) if form == "trace" else torch.jit.script(model)
+    model = torch.jit.freeze(model) if form == "freeze" else model
     result = case.audit(model, effort="quick", out=tmp_path / "audit", prove=0)
     assert (result.robust.tolist(), result.reliable) == (case.robust().tolist(), True)
     assert case.audit(model, effort="quick", out=tmp_path / "audit", prove=0).seconds == result.seconds

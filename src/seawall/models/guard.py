@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seawall.models.modes import enter_eval_mode, has_eval_part, set_mode
+from seawall.models.modes import enter_eval_mode, has_eval_part, is_training, set_mode
 from seawall.models.state import Snapshot
 from seawall.nets.frozen import frozen
 from seawall.nets.grouped import Ensemble
@@ -80,7 +80,7 @@ class ModelGuard(ExitStack):
             return
         # Callbacks run last first, so a parent's `train` comes before its children's, which it would overwrite.
         for module in reversed(list(model.modules())):
-            self.callback(set_mode, module, module.training)
+            self.callback(set_mode, module, is_training(module))
         self._has_eval_part |= has_eval_part(model)
         self._switched_off += enter_eval_mode(model)
         for module in model.modules():

@@ -9,6 +9,11 @@ DROPOUT_SWITCHED_OFF = (
 )
 
 
+def is_training(module: nn.Module) -> bool:
+    """A module from `torch.jit.freeze` has no mode."""
+    return getattr(module, "training", False)
+
+
 def set_mode(model: nn.Module, training: bool) -> None:
     # A module from torch.export has its mode fixed, and replaces `train` with a function that raises.
     if not any("train" in vars(module) for module in model.modules()):
@@ -24,9 +29,11 @@ def enter_eval_mode(model: nn.Module) -> list[nn.Module]:
 
     Returns the dropout layers that were switched off.
     """
-    settled = {inner: inner.training for part in model.modules() if not part.training for inner in part.modules()}
+    settled = {
+        inner: is_training(inner) for part in model.modules() if not is_training(part) for inner in part.modules()
+    }
     dropouts = [module for module in model.modules() if isinstance(module, _DropoutNd) and module.training and module.p]
-    if model.training:
+    if is_training(model):
         set_mode(model, training=False)
     for module, training in settled.items():
         module.training = training
@@ -34,4 +41,4 @@ def enter_eval_mode(model: nn.Module) -> list[nn.Module]:
 
 
 def has_eval_part(model: nn.Module) -> bool:
-    return any(not module.training and list(module.parameters(recurse=False)) for module in model.modules())
+    return any(not is_training(module) and list(module.parameters(recurse=False)) for module in model.modules())
