@@ -136,6 +136,20 @@ def test_gradients_that_miss_part_of_the_model_are_not_trusted(case):
     assert result.robust.sum() <= case.robust().sum() + 1
 
 
+@pytest.mark.parametrize(
+    ("step", "symptom"),
+    [
+        (torch.Tensor.detach, "is zero at 12 of 12"),
+        (lambda x: x + 1e-4 * torch.sin(1e6 * x), "are shattered"),
+        (lambda x: torch.cat([x[..., :4], x[..., 4:].detach()], 3), "are wrong"),
+    ],
+)
+def test_each_probe_of_the_gradients_names_its_symptom(step, symptom):
+    case = linear_case(2, count=20)
+    result = case.audit(Wrapped(case.model, before=step), effort="quick")
+    assert symptom in next(check.evidence for check in result.checks if check.name == checks.GRADIENTS)
+
+
 def test_a_search_that_saw_another_model_is_a_doubt(case):
     def model(x):
         scores = case.model(x)
@@ -148,6 +162,29 @@ def test_dependence_on_batch_mates_is_a_doubt(case):
     result = case.audit(Wrapped(case.model, before=lambda x: x - x.mean(0) + 0.5), effort="quick")
     assert status(result, checks.REPEATABLE) == "failed"
     assert any("batch mates" in finding for finding in result.findings)
+
+
+def test_scaling_by_the_range_of_the_batch_is_a_doubt(case):
+    result = Case(Wrapped(case.model, before=lambda x: x / x.max()), case.x / 2, case.y).audit(eps=0)
+    assert failed(result) == [checks.REPEATABLE]
+
+
+class Diverging(torch.autograd.Function):
+    """Like an adjoint ODE solver, its backward pass gives up on some batches: here, those larger than the probes'."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        assert len(gradient) < 50, "underflow in dt"
+        return gradient
+
+
+def test_a_backward_pass_that_fails_only_in_the_search_is_a_doubt(case):
+    result = case.audit(Wrapped(case.model, before=Diverging.apply), effort="quick")
+    assert failed(result) == [checks.GRADIENTS]
 
 
 def test_state_that_shows_only_late_is_a_doubt(case):

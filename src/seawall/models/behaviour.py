@@ -98,7 +98,12 @@ class _Probes:
     def depends_on_batch(self, first: Tensor) -> bool:
         half = len(self.batch) // 2
         mixed = torch.cat([self.batch[:half], 1 - self.batch[half:].square()])
-        return half > 0 and self.differ(first[:half], self.scores(mixed, seed=0)[:half])
+        # The probe image spans [0, 1], and so hides a model that scales each batch by its range.
+        copies = self.batch[-1:].expand_as(self.batch)
+        return half > 0 and (
+            self.differ(first[:half], self.scores(mixed, seed=0)[:half])
+            or self.differ(first[-1:], self.scores(copies, seed=0)[-1:])
+        )
 
     def draws_for_batch(self) -> bool:
         """Whether copies of an image in one call get the same scores, or nearly so beside other calls."""
