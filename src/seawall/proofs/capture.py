@@ -40,6 +40,7 @@ class Capture:
         self.model, self.sample, self.batch_size, self.threshold = model, sample[:PROBES].clone(), batch_size, threshold
         trace = record(model, self.sample[:1])
         self.fingerprint = list(fingerprint(trace))
+        self.aliased = trace.aliased
         self.sketch = self.graph if trace.aliased else self._lower(trace)
 
     @cached_property
@@ -87,9 +88,9 @@ class Capture:
         try:
             with warnings.catch_warnings(action="ignore"):
                 program = torch.export.export(_AsModule(self.model), (self._batch(1),), strict=False)
-                # This rewrites updates in place as pure operators.
-                pure: Model = program.run_decompositions({}).module()
-                traced = program.module()
+                traced: Model = program.module()
+                # This rewrites updates in place as pure operators. It is slow, and few models need it.
+                pure = program.run_decompositions({}).module() if self.aliased else traced
         except Exception as error:  # the model's own code runs here, and may fail in any way
             raise UnprovableError(f"torch.export cannot trace it ({first_line(error)})") from error
         if not self._runs_alike(traced, self.sample[:1]):
