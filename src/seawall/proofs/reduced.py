@@ -15,7 +15,7 @@ from torch import Tensor
 from seawall.proofs.activations import Lines
 from seawall.proofs.affine import Interval
 from seawall.proofs.graph import VALUE_WORK
-from seawall.proofs.sparse import Matrix, Sparse
+from seawall.proofs.sparse import Layout, Matrix, Sparse
 from seawall.threats.threat import Threat
 
 # The values in one working tensor. A CPU is fastest when a step's tensors stay in its cache.
@@ -30,6 +30,10 @@ class Objective(NamedTuple):
 
     def select(self, which: Tensor) -> "Objective":
         return Objective(self.weights.index_select(1, which), self.bias[which])
+
+    def repeat(self, count: int) -> "Objective":
+        """Of one function."""
+        return Objective(self.weights.expand(-1, count), self.bias.expand(count))
 
     def float(self) -> "Objective":
         return Objective(self.weights.float(), self.bias.float())
@@ -73,6 +77,13 @@ class ReducedNetwork:
         return len(self.is_relu)
 
     @property
+    def outputs(self) -> Interval:
+        """The range of each unit's output."""
+        lines, ends = self.lines, torch.stack(self.inputs)
+        lower = (lines.lower_slope * ends + lines.lower_offset).amin(0) * (1 - self.is_relu)
+        return Interval(lower, (lines.upper_slope * ends + lines.upper_offset).amax(0))
+
+    @property
     def work(self) -> int:
         """About the work of one bound, in multiplications."""
         entries = sum(layer.weights.numel() for layer in self.layers)
@@ -102,7 +113,7 @@ class ReducedNetwork:
             return torch.cat([old, new[:, None]])
 
         units = slice(self.units, self.units + len(bias))
-        matrix, transposed = weights.with_transpose(self.pixels + self.units)
+        matrix, transposed = Layout(weights, self.pixels + self.units).fill(weights.values)
         return replace(
             self,
             layers=(*self.layers, Layer(units, matrix, transposed, bias, slack)),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from seawall.proofs.branching import Tree
+from seawall.proofs.branching import BranchStore, Tree
 from seawall.proofs.crown import Reducer
 from seawall.proofs.descent import descend
 from seawall.proofs.graph import Graph
@@ -24,6 +24,8 @@ TURN_BATCHES, NEAR_MISS, ATTACK_PERIOD = 3, 0.2, 15
 # One for each start, to scale its steps. Those below 1 refine the nearest miss, and start that much nearer to it.
 SCALES = torch.cat([torch.linspace(1, 3, 22), torch.logspace(-0.2, -2.4, 10)])
 KEPT_STARTS = 8
+# Each holds its own cuts, so further rivals wait for a place.
+MOST_TREES = 10
 
 
 class ImageSearch:
@@ -70,29 +72,34 @@ class ImageSearch:
             )
 
     def _branch(self, network: ReducedNetwork, margins: Objective, rivals: Tensor, keep_order: bool) -> Iterator[None]:
-        tree, classes = Tree(network, margins), rivals.tolist()
+        store, classes = BranchStore(network), rivals.tolist()
+        unstarted, trees = list(range(len(classes))), dict[int, Tree]()
         for turn in itertools.count():
-            waiting = tree.waiting()
-            if not keep_order:
-                waiting.sort(key=lambda rival: self._miss(classes[rival]))
+            started, unstarted = unstarted[: MOST_TREES - len(trees)], unstarted[MOST_TREES - len(trees) :]
+            trees |= {place: Tree(network, margins.select(store.indices([place])), store) for place in started}
+            if not trees or self.counterexample is not None:
+                return
+            waiting = list(trees) if keep_order else sorted(trees, key=lambda place: self._miss(classes[place]))
             # A proof needs every rival, in any order. The order serves the attack, so the nearest miss has every
             # second turn, the next has every fourth, and so on.
             rank = (turn & -turn).bit_length() - 1
-            order = waiting[rank:] + waiting[:rank]
-            for _ in range(TURN_BATCHES if turn else 1):
-                if not tree.is_open or self.counterexample is not None:
-                    return
-                yield
-                tree.step(order)
-                self.proved[rivals[tree.proved()]], self.branches = True, tree.visited
-                if not tree.is_open:
-                    break
-            which, bounds, minimisers = (each[: len(SCALES)] for each in tree.promising)
+            playing = started or [waiting[rank if rank < len(waiting) else 0]]
+            for place in playing * (1 if started else TURN_BATCHES):
+                if (tree := trees[place]).is_open:
+                    yield
+                    self.branches -= tree.visited
+                    tree.step()
+                    self.branches += tree.visited
+                    self.proved[classes[place]] = tree.is_proved
+            bounds, minimisers = map(torch.cat, zip(*(trees[place].promising for place in playing), strict=True))
+            which = store.indices([place for place in playing for _ in trees[place].promising[0]])[: len(SCALES)]
+            has_given_up = not all(tree.is_open or tree.is_proved for tree in trees.values())
+            trees = {place: tree for place, tree in trees.items() if tree.is_open}
             if len(which):
                 is_near = self._miss(classes[which[0]]) < -NEAR_MISS * bounds[0]
-                if is_near or turn % ATTACK_PERIOD == 0 or not tree.is_open:
+                if started or is_near or has_given_up or turn % ATTACK_PERIOD == 0:
                     yield
-                    self._attack(network, margins.select(which), rivals[which], minimisers, rivals)
+                    self._attack(network, margins.select(which), rivals[which], minimisers[: len(which)], rivals)
 
     def _attack(
         self, network: ReducedNetwork, margins: Objective, aims: Tensor, starts: Tensor, rivals: Tensor

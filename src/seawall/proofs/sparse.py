@@ -31,15 +31,6 @@ class Sparse:
             values=torch.cat([part.values for part in parts]),
         )
 
-    def with_transpose(self, width: int) -> "tuple[Matrix, Matrix]":
-        """Both are dense if most entries are there, as they are in a fully connected layer."""
-        rows, height = torch.repeat_interleave(self.starts.diff()), len(self.starts) - 1
-        if len(rows) > DENSE_SHARE * height * width:
-            dense = self.values.new_zeros(height, width).index_put_((rows, self.columns), self.values)
-            return dense, dense.T.contiguous()
-        order = self.columns.argsort(stable=True)
-        return self, Sparse(_starts(self.columns.bincount(minlength=width)), rows[order], self.values[order])
-
     def numel(self) -> int:
         return len(self.values)
 
@@ -53,6 +44,25 @@ class Sparse:
 
 
 Matrix = Sparse | Tensor
+
+
+class Layout:
+    """Where a matrix's entries lie. It is dense if most of them are there, as they are in a fully connected layer."""
+
+    def __init__(self, entries: Sparse, width: int) -> None:
+        self.entries, self.rows = entries, torch.repeat_interleave(entries.starts.diff())
+        self.shape = len(entries.starts) - 1, width
+        self.is_dense = len(self.rows) > DENSE_SHARE * self.shape[0] * width
+        if not self.is_dense:
+            self.order = entries.columns.argsort(stable=True)
+            self.transposed = _starts(entries.columns.bincount(minlength=width)), self.rows[self.order]
+
+    def fill(self, values: Tensor) -> tuple[Matrix, Matrix]:
+        """The matrix with these values as its entries, and its transpose."""
+        if self.is_dense:
+            dense = values.new_zeros(self.shape).index_put_((self.rows, self.entries.columns), values)
+            return dense, dense.T
+        return replace(self.entries, values=values), Sparse(*self.transposed, values.index_select(0, self.order))
 
 
 def _starts(counts: Tensor) -> Tensor:
