@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import hypothesis
 import numpy as np
 import pytest
@@ -10,6 +13,20 @@ from seawall.data.sources import load_test
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+CAPPED = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_DATA, (3 * 10**9, 3 * 10**9))
+from seawall.cli.app import main
+main(sys.argv[1:])
+"""
+
+
+def run_within_3_gigabytes(folder, *arguments):
+    if sys.platform != "linux":
+        pytest.skip("needs Linux's limit on memory")
+    subprocess.run([sys.executable, "-c", CAPPED, *arguments], cwd=folder, check=True)
 
 
 def write_photos(folder, counts=None, seed=0):

@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch
+from conftest import run_within_3_gigabytes, write_photos
 from oracle import EPS, Case, assert_valid, linear_case
 from PIL import Image
 from torch import nn
@@ -170,3 +171,12 @@ def test_a_sample_is_drawn_from_the_whole_set(case):
 def test_the_interval_is_the_exact_binomial_one(case):
     rows = torch.cat([(~case.robust()).nonzero()[:7, 0], case.robust().nonzero()[:3, 0]])
     assert Case(case.model, case.x[rows], case.y[rows]).audit().interval == pytest.approx((0.0667, 0.6525), abs=1e-4)
+
+
+def test_258_images_of_1024_pixels_are_audited_within_3_gigabytes(tmp_path):
+    write_photos(tmp_path / "photos", {"cat": 129, "dog": 129})
+    layers = "nn.AvgPool2d(64), nn.Flatten(), nn.Linear(768, 2)"
+    (tmp_path / "m.py").write_text(f"from torch import nn\nbuild = nn.Sequential({layers})")
+    options = "--data", "photos", "--size", "1024", "--eps", "0", "--out", "audit"
+    run_within_3_gigabytes(tmp_path, "audit", "m.py:build", *options)
+    assert seawall.load_audit(tmp_path / "audit").identity.shape == (3, 1024, 1024)

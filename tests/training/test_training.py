@@ -1,10 +1,8 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
-from conftest import write_photos
+from conftest import run_within_3_gigabytes, write_photos
 from torch import nn
 from training_helpers import assert_same_weights, train
 
@@ -113,18 +111,8 @@ def test_large_images_never_become_floats_many_at_once(monkeypatch):
     assert max(forwarded) == 2
 
 
-CAPPED = """
-import resource, sys
-resource.setrlimit(resource.RLIMIT_DATA, (3 * 10**9, 3 * 10**9))
-from seawall.cli.app import main
-main(sys.argv[1:])
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
 def test_258_images_of_1024_pixels_train_within_3_gigabytes(tmp_path):
     write_photos(tmp_path / "photos/train", {"cat": 129, "dog": 129})
     options = "--size", "1024", "--epochs", "0.01", "--set", "network=cnn", "--set", "width=0.1", "--set", "checks=1"
-    line = sys.executable, "-c", CAPPED, "train", "simple", "--data", "photos", "--out", "run", *options
-    subprocess.run(line, cwd=tmp_path, check=True)
+    run_within_3_gigabytes(tmp_path, "train", "simple", "--data", "photos", "--out", "run", *options)
     assert read_run(tmp_path / "run").plan.inputs.shape == (3, 1024, 1024)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from seawall.runtime.rows import where_rows
-from seawall.runtime.spool import Spool, rows_per_chunk
+from seawall.runtime.spool import Spool, joined, rows_per_chunk
 from seawall.threats.threat import LEVELS, TOLERANCE, Threat
 
 PER_IMAGE = "labels", "clean_predictions", "lower", "rounds", "draws"
@@ -91,7 +91,7 @@ class Evidence:
         """The norm of each example's perturbation."""
         perturbations = self.examples.perturbations
         chunks = perturbations.split(rows_per_chunk(perturbations[:1].nbytes))
-        return torch.cat([self.threats[0].size(chunk.double()) for chunk in chunks])
+        return joined(self.threats[0].size(chunk.double()) for chunk in chunks)
 
     @cached_property
     def _errs(self) -> Tensor:

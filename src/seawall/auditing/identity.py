@@ -44,8 +44,8 @@ class ImageIdentity:
         """
         channels, height, width = pixels.shape[1:]
         levels = ((as_floats(chunk).float() * STEPS).round().to(torch.uint16) for chunk in _chunks(pixels))
-        hashes = [ImageSet(chunk, torch.zeros(len(chunk))).fingerprints() for chunk in levels]
-        return cls((channels, height, width), pixels.dtype, torch.cat(hashes))
+        hashes = joined(ImageSet(chunk, torch.zeros(len(chunk))).fingerprints() for chunk in levels)
+        return cls((channels, height, width), pixels.dtype, hashes)
 
     def same_images(self, other: "ImageIdentity") -> bool:
         """Whether both stand for the same images in the same order.

@@ -42,7 +42,7 @@ def replay(adapter: ModelAdapter, result: AuditResult) -> Replay:
         _answers(adapter, result.example_images(rows), stored.examples.predictions[rows])
         for rows in _runs(adapter, len(stored.examples.image))
     ]
-    answers = torch.cat([answer for answer, _ in clean + attacked])
+    answers = torch.tensor([answer for some, _ in clean + attacked for answer in some])
     examples = replace(stored.examples, predictions=answers[result.images :])
     return Replay(
         replace(stored, clean_predictions=answers[: result.images], examples=examples),
@@ -92,7 +92,7 @@ def _runs(adapter: ModelAdapter, count: int) -> tuple[Tensor, ...]:
     return torch.arange(count).split(adapter.rows_per_run) if count else ()
 
 
-def _answers(adapter: ModelAdapter, points: Tensor, stored: Tensor) -> tuple[Tensor, int]:
+def _answers(adapter: ModelAdapter, points: Tensor, stored: Tensor) -> tuple[list[int], int]:
     """The class of each point, and how many got their stored class only within rounding."""
     points, stored = points.to(adapter.device), stored.to(adapter.device)
     scores = adapter.deployed(points)
@@ -106,4 +106,4 @@ def _answers(adapter: ModelAdapter, points: Tensor, stored: Tensor) -> tuple[Ten
         for change in nudge, -nudge:
             if len(rows := (differs & ~close).nonzero()[:, 0]):
                 close[rows] = predictions(adapter.deployed((points[rows] + change).clamp(0, 1))) == stored[rows]
-    return torch.where(close, stored, answers).cpu(), int(close.sum())
+    return torch.where(close, stored, answers).tolist(), int(close.sum())

@@ -14,7 +14,7 @@ from seawall.runtime.errors import InputError
 from seawall.runtime.progress import tell
 from seawall.runtime.records import Format
 from seawall.runtime.seeds import stream
-from seawall.runtime.spool import rows_per_chunk
+from seawall.runtime.spool import joined, rows_per_chunk
 
 GRID = 4
 # JPEG keeps this mixture of red, green and blue, and blurs the rest.
@@ -119,7 +119,7 @@ def _paired(fingerprints: Tensor, others: Tensor) -> Tensor:
 
 def _sketch(images: ImageSet) -> Tensor:
     chunks = images.pixels.split(rows_per_chunk(images.pixels[:1].nbytes))
-    coarse = torch.cat([nn.functional.adaptive_avg_pool2d(as_floats(chunk).float(), GRID) for chunk in chunks])
+    coarse = joined(nn.functional.adaptive_avg_pool2d(as_floats(chunk).float(), GRID) for chunk in chunks)
     grey = (coarse * torch.tensor(LUMA)[:, None, None]).sum(1) if coarse.shape[1] == 3 else coarse.mean(1)
     return grey.flatten(1).half()
 
