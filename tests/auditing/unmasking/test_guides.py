@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from oracle import Case, Wrapped, opaque, status
+from oracle import Case, Wrapped, linear_case, opaque, status
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -98,6 +98,36 @@ def test_an_offered_guide_cannot_speak_for_the_model(case):
     result = case.audit(model)
     assert torch.equal(result.robust, case.robust())
     assert result.reliable
+
+
+def test_a_guide_with_the_models_scores_and_other_gradients_clears_no_doubt():
+    case = linear_case(2, count=20)
+
+    def model(x):
+        return torch.from_numpy(opaque(case)(x))
+
+    def guide(x):
+        half = case.model(x * (torch.arange(8) < 4))
+        return model(x) + (half - half.detach())
+
+    result = case.audit(Offering(model, guide), effort="quick")
+    assert (result.reliable, "fails the same probes" in result.findings[0]) == (False, True)
+
+
+def test_going_round_a_solver_finds_the_breaks_and_clears_no_doubt():
+    case = linear_case(2, count=20)
+    with seeded(0):
+        field = nn.Linear(64, 64)
+
+    def flow(x):
+        state = x.flatten(1)
+        for _ in range(6):
+            state = state + 1e-5 * torch.sin(1e6 * field(state))
+        return state
+
+    result = case.audit(Wrapped(case.model[1], before=flow), effort="quick")
+    assert torch.equal(result.robust, case.robust())
+    assert (result.reliable, "Pass the backbone as a surrogate" in result.findings[0]) == (False, True)
 
 
 def failing_after(model, calls):
