@@ -1,7 +1,9 @@
 """Models that a careless prover proves wrongly."""
 
 import itertools
+import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -76,7 +78,28 @@ def in_the_corner(x):
     return functional.pad(needle(x).view(-1, 1, 1, 1), (2, 0, 2, 0))
 
 
+def with_assignment_to_slices():
+    def model(x):
+        output = torch.empty(len(x), 2)
+        output[:, :1], output[:, 1:] = 1, needle(x)
+        return output
+
+    return model
+
+
 SOUND = {
+    "an assignment to slices": with_assignment_to_slices,
+    "torch.compile": lambda: torch.compile(lambda x: scores(needle(x)), backend="eager"),
+    "statistics beside the scores": lambda: lambda x: (x.exp().std(), x.argmax(), scores(needle(x)))[-1],
+    "a residual sum": lambda: lambda x: scores((hidden := needle(x) / 15) + hidden.relu()),
+    "overlapping max-pools": lambda: lambda x: scores(functional.max_pool2d(in_the_corner(x), 3, 1, 1)[:, :, 1, 1]),
+    "a pool's divisor": lambda: (
+        lambda x: scores(functional.avg_pool2d(in_the_corner(x), 3, divisor_override=8)[:, 0, 0])
+    ),
+    "dilation": lambda: (
+        lambda x: scores(functional.conv2d(in_the_corner(x), torch.ones(1, 1, 2, 2), dilation=2)[:, 0, 0])
+    ),
+    "a leaky slope above 1": lambda: lambda x: scores(-functional.leaky_relu(-needle(x) / 20, 3.0)),
     "a forward hook": with_hook,
     "a pre-hook": with_pre_hook,
     "a patched forward": with_patched_forward,
@@ -132,10 +155,70 @@ def in_autocast(x):
         return scores(needle(x) @ torch.ones(1, 1))
 
 
+def failing(check):
+    def model(x):
+        try:
+            check(needle(x).detach())
+        except Exception:
+            return scores(needle(x))
+        return scores(0 * needle(x))
+
+    return model
+
+
+def with_swapped_data(x):
+    hidden, shown = needle(x), 0 * needle(x)
+    shown.data = hidden
+    return scores(shown)
+
+
+def with_a_write_from_a_thread(x):
+    shown = 0 * needle(x)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(shown.add_, needle(x)).result()
+    return scores(shown)
+
+
+def with_a_weight_that_is_put_back(restore):
+    def model(x):
+        weight = torch.ones(1)
+        rival = needle(x) * weight
+        restore(weight)
+        return scores(rival)
+
+    return model
+
+
+@torch.library.custom_op("traps::relu", mutates_args=())
+def own_relu(self: torch.Tensor) -> torch.Tensor:
+    return self.abs()
+
+
 HALF = safe().half()
 REFUSED = {
     "a branch on the data": (branch_on_data, "branch on the data"),
     "a branch inside try": (swallowed(lambda values: bool(values.max() > 1)), "branch on the data"),
+    "a read that only torch.export sees": (
+        swallowed(lambda values: torch.tensor([values.detach()[0, 0]]) > 1),
+        "catches",
+    ),
+    "a mask's length": (swallowed(lambda values: len(values[values > 1])), "branch on the data"),
+    "text": (swallowed(lambda values: "9." in repr(values)), "out of PyTorch"),
+    "a pickle": (swallowed(lambda values: pickle.loads(pickle.dumps(values)).max() > 1), "out of PyTorch"),
+    "an index that fails": (failing(lambda values: torch.ones(2)[values.long()]), "branch on the data"),
+    "a loss that fails": (failing(lambda p: functional.binary_cross_entropy(p, 0 * p)), "may fail on some images"),
+    "an assignment to .data": (with_swapped_data, "out of sight"),
+    "a write from another thread": (with_a_write_from_a_thread, "out of sight"),
+    "a weight that is overwritten": (with_a_weight_that_is_put_back(torch.Tensor.zero_), "changes a weight"),
+    "a weight whose data is swapped": (
+        with_a_weight_that_is_put_back(lambda weight: setattr(weight, "data", torch.zeros(1))),
+        "out of sight",
+    ),
+    "a weight that NumPy overwrites": (with_a_weight_that_is_put_back(lambda weight: weight.numpy().fill(0)), "NumPy"),
+    "another library's operator with a known name": (lambda x: scores(own_relu(-needle(x))), "`traps::relu`"),
+    "memory that was never written": (lambda x: scores(needle(x) + torch.empty(1)), "one call to the next|NaN|differ"),
+    "one batch size": (needle_if(lambda x: len(x) == 5), "size of the batch"),
+    "a far image of the batch": (lambda x: scores(needle(x).roll(6, 0) - needle(x)), "other images"),
     "item": (lambda x: scores(needle(x) * needle(x).max().item()), "item"),
     "NumPy inside try": (swallowed(lambda values: values.numpy().max() > 1), "out of PyTorch"),
     "a large batch": (needle_if(lambda x: len(x) >= BATCH_SIZE), "size of the batch"),
@@ -184,6 +267,15 @@ def test_an_overflow_proves_nothing_even_behind_a_zero():
         return scores(0 * (needle(x) * 1e30 * 1e30))
 
     assert model(TIP).isnan().any()
+    assert not is_proved(prover_of(model), WIDE)
+
+
+def test_a_weight_that_underflows_is_not_taken_at_its_word():
+    def model(x):
+        return scores(needle(x) * 1e25 * 1e-45 * 8e18)
+
+    assert model(TIP).argmax() == 1
+    assert model(TIP.double()).argmax() == 0
     assert not is_proved(prover_of(model), WIDE)
 
 

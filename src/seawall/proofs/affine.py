@@ -17,8 +17,10 @@ from torch.nn.grad import conv2d_input
 ROUNDOFF = 2.0**-24
 # These cover the prover's own rounding, in float64, many times over.
 SPARE_OPERATIONS = 2
-# Covers the terms that underflow, or that a device flushes to zero.
-UNDERFLOW = 1e-30
+# No proof holds a larger value, so no term of a sum can have overflowed float32.
+LARGEST = 1e20
+# Covers a million terms that underflow or that a device flushes to zero, even if only their weights do.
+UNDERFLOW = 1e6 * LARGEST * 2.0**-126
 
 
 class Interval(NamedTuple):

@@ -5,8 +5,9 @@ refuse a model or to see that bounds are hopeless. No proof rests on the sketch.
 """
 
 import warnings
-from contextlib import nullcontext
-from functools import cached_property
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -14,22 +15,25 @@ from torch import Tensor, nn
 from seawall.proofs.errors import UnprovableError, first_line
 from seawall.proofs.graph import Graph
 from seawall.proofs.lowering import lower
-from seawall.proofs.tracing import Model, Trace, fingerprint, record
+from seawall.proofs.swallowed import Errors, new_errors, noting_errors
+from seawall.proofs.tracing import Model, Trace, fingerprint, record, uncompiled
 from seawall.runtime.devices import full_precision
 
 PROBES = 4
+SMALL_BATCHES = range(2, 9)
 # Of the graph's scores against the model's, as a share of the largest. It is wide enough for a GPU's TF32.
 TOLERANCE = 1e-2
 
 
 class _AsModule(nn.Module):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, watching: Callable[[], AbstractContextManager[None]]) -> None:
         super().__init__()
         # In a tuple, a module is not registered, so the export leaves its parameters where they are.
-        self.held = (model,)
+        self.held, self.watching = (model,), watching
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.held[0](pixels.clone())
+        with self.watching():
+            return self.held[0](pixels.clone())
 
 
 class Capture:
@@ -67,7 +71,7 @@ class Capture:
         return self.sample[torch.arange(size) % len(self.sample)]
 
     def _check_other_calls(self) -> None:
-        for size in sorted({2, 3, self.batch_size}):
+        for size in sorted({*SMALL_BATCHES, self.batch_size}):
             if size <= self.batch_size and not self._runs_alike(self.model, self._batch(size)):
                 self.check_unchanged()
                 raise UnprovableError("what it computes depends on the size of the batch")
@@ -77,22 +81,29 @@ class Capture:
 
     def _check_rows_are_apart(self) -> None:
         """Every allowed operator passes NaN on, even times zero. So a row among NaNs shows whether it reads them."""
-        size = min(3, self.batch_size)
-        for row in range(size):
+        few = min(3, self.batch_size)
+        for size, row in {*((few, row) for row in range(few)), (self.batch_size, 0), (self.batch_size, -1)}:
             images = torch.full_like(self._batch(size), torch.nan)
             images[row] = self.sample[0]
             if self.model(images)[row].isnan().any():
                 raise UnprovableError("an image's scores are NaN, or depend on the other images of its batch")
 
     def _export(self) -> Model:
+        usual: Errors = {}
+        errors: Errors = {}
+        with uncompiled(), noting_errors(usual):
+            self.model(self._batch(1))
         try:
-            with warnings.catch_warnings(action="ignore"):
-                program = torch.export.export(_AsModule(self.model), (self._batch(1),), strict=False)
+            with warnings.catch_warnings(action="ignore"), uncompiled():
+                module = _AsModule(self.model, partial(noting_errors, errors, usual))
+                program = torch.export.export(module, (self._batch(1),), strict=False)
                 traced: Model = program.module()
                 # This rewrites updates in place as pure operators. It is slow, and few models need it.
                 pure = program.run_decompositions({}).module() if self.aliased else traced
         except Exception as error:  # the model's own code runs here, and may fail in any way
             raise UnprovableError(f"torch.export cannot trace it ({first_line(error)})") from error
+        if caught := new_errors(usual, errors):
+            raise UnprovableError(f"it catches torch.export's {caught[0]}, which may hide a branch on the data")
         if not self._runs_alike(traced, self.sample[:1]):
             raise UnprovableError("it runs other operators when torch.export traces it")
         self.check_unchanged()

@@ -9,12 +9,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from seawall.proofs.affine import Affine, Interval
+from seawall.proofs.affine import LARGEST, Affine, Interval
 from seawall.proofs.graph import PIXELS, Graph
 from seawall.threats.threat import Threat
 
-# Far enough below float32's largest number that no term of a sum can have overflowed.
-LARGEST = 1e30
 # The coefficients that one batch of rows may hold, over all the nodes that it passes.
 MOST_COEFFICIENTS = 2**23
 
@@ -126,4 +124,4 @@ def interval_margins(graph: Graph, images: Tensor, labels: Tensor, threat: Threa
     for pairs in torch.arange(len(images) * graph.classes, device=images.device).split(most_rows):
         owners = pairs // graph.classes
         margins.append(bounds.margins(owners, labels[owners], pairs % graph.classes))
-    return torch.where(bounds.in_range()[:, None], torch.cat(margins).view(len(images), -1), -torch.inf)
+    return torch.cat(margins).view(len(images), -1).masked_fill(~bounds.in_range()[:, None], -torch.inf)

@@ -20,6 +20,15 @@ from seawall.proofs.tracing import RESHAPES, Call, Trace, Variable
 LAST_SOFTMAXES = {"_softmax": torch.softmax, "_log_softmax": torch.log_softmax}
 # What "clearly" means there, as a number of roundings of the input and of this size.
 LAST_OPERATIONS, SOFTMAX_SIZE = 32, 8.0
+# A model may compute these, and pointwise operators, beside its scores. Any other might raise on some images, and so
+# steer the model's own code.
+HARMLESS = {"argmax", "argmin", "topk", "sort", "min", "amin", "std", "var", "linalg_vector_norm", *LAST_SOFTMAXES}
+
+
+def _check_unused(call: Call) -> None:
+    is_known = call.name in RULES.keys() | MOVES | HARMLESS or torch.Tag.pointwise in call.operator.tags
+    if call.name not in RESHAPES and not (is_known and all(each.dtype.is_floating_point for each in call.variables)):
+        raise UnprovableError(f"beside its scores it uses the operator `{call.name}`, which may fail on some images")
 
 
 def _check_precision(variable: Variable) -> None:
@@ -84,6 +93,9 @@ def lower(trace: Trace, dtype: torch.dtype = torch.float64, threshold: float = 0
     values = {trace.pixels.number: last}
     for call in calls:
         last = values[call.result.number] = _lower_call(builder, call, values)
+    for call in trace.calls:
+        if call.result.number not in values:
+            _check_unused(call)
 
     scores = Value(last.node, (last.size,))
     as_returned: Callable[[Tensor], Tensor] = partial(softmax, dim=1) if softmax else torch.clone

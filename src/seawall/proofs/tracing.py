@@ -1,8 +1,11 @@
 """Recording the operators that one real call of a model runs. That takes about as long as the call."""
 
 import random
+import sys
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,10 +27,16 @@ MOST_VALUES = 4_000_000
 MOST_CALLS = 20_000
 # These read a tensor's shape, and none of its values.
 BLANKS = {"empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
-EMPTIES = {"empty", "empty_like", "new_empty"}
+BLANKS |= {"_assert_tensor_metadata"}
+EMPTIES = {"empty", "empty_like", "empty_strided", "new_empty"}
 VALUE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # These hand values to Python without running an operator.
-EXITS = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.data_ptr}
+COPIES = {Tensor.tolist, Tensor.__repr__, Tensor.__format__}
+EXITS = COPIES | {
+    *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage),
+    *(Tensor.apply_, Tensor.map_, Tensor.map2_),
+}
+UNSEEN_WRITE = "it changes a tensor out of sight, as an assignment to `.data` or another thread does"
 RANDOM = "it draws random numbers, as dropout does when it is left on"
 
 
@@ -74,7 +83,23 @@ class Trace:
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage().data_ptr()
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return _memory(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _is_shared(constant: Tensor) -> bool:
+    """Whether code outside PyTorch, such as NumPy, can write to it."""
+    with torch._C.DisableTorchFunction():
+        return not (constant.requires_grad or constant.untyped_storage().resizable())
+
+
+def _name(operator: OpOverload) -> str:
+    name: str = operator.overloadpacket.__name__
+    return name.removesuffix("_") if operator.namespace == "aten" else f"{operator.namespace}::{name}"
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -94,6 +119,11 @@ def _keeps_values_in_place(self: Tensor, size: list[int], stride: list[int], sto
     return all(length == 1 or new == old for length, new, old in zip(size, stride, self.stride(), strict=True))
 
 
+def _undefined(fresh: Tensor) -> Tensor:
+    """Fresh memory holds anything. As NaN it is the same in each call, and spoils any proof that reads it."""
+    return fresh.fill_(torch.nan if fresh.is_floating_point() else 0)
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, pixels: Tensor) -> None:
         super().__init__()
@@ -104,6 +134,8 @@ class _Recorder(TorchDispatchMode):
         self.variables: dict[int, tuple[Variable, Tensor]] = {}  # by id; holding the tensor keeps that id its own
         self.written: dict[int, int] = {}  # for each piece of memory, the variable that was last written to it
         self.constants: dict[int, int] = {}  # the size of each piece of memory that was read as a constant
+        self.places: dict[int, tuple[tuple[Any, ...], Tensor]] = {}  # by id, where each tensor's values were last seen
+        self.writes = Counter[int]()  # for each piece of memory
         self.values = 0
         self.bind(pixels, 0)
 
@@ -114,15 +146,20 @@ class _Recorder(TorchDispatchMode):
 
     def bind(self, tensor: Tensor, number: int) -> Variable:
         variable = Variable(number, tuple(tensor.shape), tensor.dtype)
-        self.variables[id(tensor)] = variable, tensor
+        self.variables[id(tensor)], self.places[id(tensor)] = (variable, tensor), (_place(tensor), tensor)
         if _memory(tensor) not in self.written:
             self.written[_memory(tensor)] = number
             self.values += tensor.numel()
         return variable
 
+    def is_variable(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.variables or (_memory(tensor) in self.written and tensor.numel() > 0)
+
     def read(self, tensor: Tensor) -> Variable | Tensor:
+        if self.places.setdefault(id(tensor), (_place(tensor), tensor))[0] != _place(tensor):
+            self.refuse(UNSEEN_WRITE)
         if _memory(tensor) not in self.written or not tensor.numel():
-            return tensor
+            return tensor.clone() if _is_shared(tensor) else tensor
         variable, _ = self.variables.get(id(tensor), (Variable(-1, tuple(tensor.shape), tensor.dtype), tensor))
         self.aliased |= variable.number < self.written[_memory(tensor)]
         return variable
@@ -133,19 +170,21 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name, given = func.overloadpacket.__name__.removesuffix("_"), _named(func, args, kwargs)
+        name, given = _name(func), _named(func, args, kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags and given.get("dropout_p") != 0:
             self.refuse(RANDOM)
         if name == "as_strided" and _keeps_values_in_place(**given):
             name = "alias"
         writes = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
         changed = _tensors([given[each] for each in writes])
-        self.aliased |= any(_memory(tensor) in self.constants for tensor in changed)
-        arguments = given if name in BLANKS else tree_map_only(Tensor, self.read, given)
-        if not any(isinstance(leaf, Variable) for leaf in tree_leaves(arguments)):
-            # Fresh memory holds anything, which would make each call look different.
-            return func(*args, **kwargs).zero_() if name in EMPTIES else func(*args, **kwargs)
-        if VALUE_TAGS & set(func.tags) and name != "index":
+        if any(_memory(tensor) in self.constants for tensor in changed):
+            self.refuse("it changes a weight after using it")
+        self.writes.update(map(_memory, changed))
+        if name in BLANKS or not any(map(self.is_variable, _tensors(given))):
+            return _undefined(func(*args, **kwargs)) if name in EMPTIES else func(*args, **kwargs)
+        arguments = tree_map_only(Tensor, self.read, given)
+        is_fixed_index = name == "index" and not any(map(self.is_variable, _tensors(given["indices"])))
+        if (VALUE_TAGS & set(func.tags) and not is_fixed_index) or not func._schema.returns:
             self.refuse("it reads the image's values in Python, as a branch on the data or `.item()` does")
         arguments |= {each: tree_map_only(Tensor, Tensor.clone, arguments[each]) for each in writes}
         self.constants |= {_memory(tensor): tensor.numel() for tensor in _tensors(arguments) if tensor.numel()}
@@ -155,6 +194,13 @@ class _Recorder(TorchDispatchMode):
             self.calls.append(Call(name, func, arguments, position, self.bind(tensor, len(self.calls) + 1)))
         self._check_size()
         return results
+
+    def check_writes(self) -> None:
+        """After the call: no tensor that it used has moved, or has been written to more often than was seen."""
+        for place, tensor in self.places.values():
+            is_counted = place[0] in self.written and tensor.numel() and not tensor.is_inference()
+            if place != _place(tensor) or (is_counted and tensor._version > self.writes[place[0]]):
+                self.refuse(UNSEEN_WRITE)
 
     def _check_size(self) -> None:
         if self.values > MOST_VALUES * self.rows:
@@ -173,6 +219,8 @@ class _ExitWatcher(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in EXITS and _memory(args[0]) in self.recorder.written:
             self.recorder.refuse("it takes the image's values out of PyTorch, as NumPy code or ONNX Runtime does")
+        if func in EXITS and _memory(args[0]) in self.recorder.constants and func not in COPIES:
+            self.recorder.refuse("it hands a weight that it has used to code outside PyTorch, such as NumPy")
         return func(*args, **(kwargs or {}))
 
 
@@ -181,13 +229,18 @@ def _random_states() -> tuple[Any, bytes, Any]:
     return random.getstate(), np.asarray(keys).tobytes(), rest
 
 
+def uncompiled() -> AbstractContextManager[Any]:
+    """Under this, a model from `torch.compile` runs its own operators."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
 def record(model: Model, images: Tensor) -> Trace:
     """Constants are the model's own tensors, not copies. With gradients on, they lead back to its parameters."""
     pixels, states = images.clone(memory_format=torch.contiguous_format), _random_states()
     recorder = _Recorder(pixels)
     first = recorder.variables[id(pixels)][0]
     try:
-        with _ExitWatcher(recorder), recorder:
+        with uncompiled(), _ExitWatcher(recorder), recorder:
             scores = model(pixels)
     finally:
         if recorder.refusal:
@@ -195,18 +248,19 @@ def record(model: Model, images: Tensor) -> Trace:
     if _random_states() != states:
         raise UnprovableError(RANDOM)
     output = recorder.read(scores)
+    recorder.check_writes()
     return Trace(first, recorder.calls, output if isinstance(output, Variable) else None, scores, recorder.aliased)
 
 
 # Whether these run depends on the layout of memory or on the gradient mode, and none of them moves a value.
-RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "clone", "alias", "detach", "_to_copy"}
+RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "clone", "alias", "detach", "_to_copy"}
 # Their arguments include sizes, which grow with the batch.
 SIZED = {"expand", "repeat", "as_strided"}
 
 
 def _checksum(constant: Tensor) -> int:
     # A constant may be repeated for each image of the batch.
-    if constant.ndim and bool((constant == constant[:1]).all()):
+    if constant.ndim and bool(((constant == constant[:1]) | (constant.isnan() & constant[:1].isnan())).all()):
         constant = constant[:1]
     wide = constant.detach().to("cpu", torch.promote_types(constant.dtype, torch.float32))
     return zlib.crc32(wide.numpy().tobytes())
