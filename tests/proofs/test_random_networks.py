@@ -10,7 +10,6 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as f
 
 from seawall.proofs import branching
 from seawall.proofs.lowering import lower

@@ -198,8 +198,8 @@ HALF = safe().half()
 REFUSED = {
     "a branch on the data": (branch_on_data, "branch on the data"),
     "a branch inside try": (swallowed(lambda values: bool(values.max() > 1)), "branch on the data"),
-    "a read that only torch.export sees": (
-        swallowed(lambda values: torch.tensor([values.detach()[0, 0]]) > 1),
+    "a read that only the export sees": (
+        swallowed(lambda values: torch.tensor([*values.detach()[0]]) > 1),
         "catches",
     ),
     "a mask's length": (swallowed(lambda values: len(values[values > 1])), "branch on the data"),
