@@ -9,7 +9,7 @@ import seawall
 from seawall.runtime.seeds import stream
 from seawall.training import loop
 
-ADVERSARIAL = "ecoc-indadvt", "ecoc-regadvt", "pgd-at", "trades"
+ADVERSARIAL = "certified", "ecoc-certified", "ecoc-indadvt", "ecoc-regadvt", "pgd-at", "trades"
 
 
 def bright_bars():

@@ -5,6 +5,9 @@ from training_helpers import train
 
 import seawall
 from seawall.data.images import ImageSet
+from seawall.training.objectives import CrossEntropy
+from seawall.training.optimiser import Schedule
+from seawall.training.phase import Phase
 from seawall.training.validation import Check, Validator, best_check, diagnose
 
 
@@ -51,7 +54,8 @@ def answered(right=(0, 0), wrong=(0, 0)):
 def test_a_collapse_is_told_from_unequal_classes(validation, training, collapsed):
     model = nn.Sequential(nn.Flatten(), nn.Linear(1, 2))
     model.load_state_dict({"1.weight": torch.tensor([[-1.0], [1.0]]), "1.bias": torch.tensor([0.5, -0.5])})
-    assert Validator(training, validation).check(model, None, step=1, loss=0.1, learnt=1).collapsed == collapsed
+    phase = Phase(CrossEntropy(), Schedule(1, 1, 1))
+    assert Validator(training, validation).check(model, phase, step=1, loss=0.1, learnt=1).collapsed == collapsed
 
 
 def test_a_runs_warnings_travel_with_its_model(bars, tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from seawall.nets.compact import cnn, resnet
+from seawall.nets.sparse import SparseCNN
 from seawall.nets.table5 import Table5
 from seawall.runtime.errors import look_up
 
@@ -12,6 +13,7 @@ NETWORKS: dict[str, Callable[[tuple[int, int, int], int, float], nn.Module]] = {
     "table5": Table5,
     "cnn": cnn,
     "resnet": resnet,
+    "sparse-cnn": SparseCNN,
 }
 
 
@@ -23,6 +25,8 @@ def make_network(name: str, shape: tuple[int, int, int], outputs: int, width: fl
 
 def initialise(network: nn.Module) -> None:
     """He initialisation. PyTorch's default shrinks the signal at each layer, so Table 5's network starts slowly."""
+    if isinstance(network, SparseCNN):
+        return  # it has drawn its own weights
     for layer in (module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Linear)):
         nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
         if layer.bias is not None:

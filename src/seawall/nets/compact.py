@@ -6,7 +6,7 @@ from torch import Tensor, nn
 MOST_CELLS_ACROSS = 6
 
 
-def _scaled(width: float, *counts: int) -> list[int]:
+def scaled_counts(width: float, *counts: int) -> list[int]:
     return [max(4, round(count * width)) for count in counts]
 
 
@@ -16,7 +16,7 @@ def _cells(shape: tuple[int, int, int], stride: int) -> int:
 
 def cnn(shape: tuple[int, int, int], outputs: int, width: float = 1.0) -> nn.Module:
     """Three convolutions and two linear layers. Smooth activations suit adversarial training."""
-    a, b, hidden = _scaled(width, 32, 64, 256)
+    a, b, hidden = scaled_counts(width, 32, 64, 256)
     pool = -(-max(shape[1:]) // (8 * MOST_CELLS_ACROSS))
     pooling = [nn.AvgPool2d(pool, ceil_mode=True)] if pool > 1 else []
     return nn.Sequential(
@@ -46,7 +46,7 @@ class Residual(nn.Sequential):
 
 def resnet(shape: tuple[int, int, int], outputs: int, width: float = 1.0) -> nn.Module:
     """Seven convolutions with BatchNorm, in two residual stages."""
-    a, b, c = _scaled(width, 32, 64, 128)
+    a, b, c = scaled_counts(width, 32, 64, 128)
     return nn.Sequential(
         *_normalised(shape[0], a, 2),
         *_normalised(a, b, 2),

@@ -131,7 +131,7 @@ class Trainer:
     def _check(self, validator: Validator) -> None:
         position, threat = self.position, self.phase.threat
         learnt = self.steps * self.phase.schedule.batch_size // len(self._checks)
-        check = self.ranks.decide(lambda: validator.check(self.model, threat, position.step, position.loss, learnt))
+        check = self.ranks.decide(lambda: validator.check(self.model, self.phase, position.step, position.loss, learnt))
         position.history.append(check)
         self._log(position.step, clean_accuracy=check.clean_accuracy, robust_accuracy=check.robust_accuracy)
         if threat and most_robust(position.history) is check:

@@ -16,7 +16,8 @@ from seawall.models.surfaces import Classifier, own_surface
 from seawall.nets.frozen import frozen
 from seawall.nets.grouped import Ensemble
 from seawall.runtime.devices import evaluating
-from seawall.runtime.errors import require_positive
+from seawall.runtime.errors import InputError, require_positive
+from seawall.threats.linf import Linf
 from seawall.threats.threat import Threat
 from seawall.training.settings import KEY, require_at_most
 
@@ -154,3 +155,31 @@ class CrossEntropy(Objective):
     def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
         pixels = self.adversary.perturb(learner, batch) if self.adversary else batch.pixels
         yield functional.cross_entropy(learner(pixels), batch.labels)
+
+
+@dataclass(frozen=True)
+class ForProofs(Objective):
+    """An objective on interval bounds. It trains in float32, and its checks count the images that are proved.
+
+    Attributes:
+        threat: The Linf threat that the bounds cover.
+        loss_cap: No image's loss passes this, so the model spends little on images that it cannot prove.
+    """
+
+    threat: Threat
+    loss_cap: float = 3.0
+
+    def __post_init__(self) -> None:
+        require_positive(loss_cap=self.loss_cap)
+        if not isinstance(self.threat, Linf):
+            raise InputError("Training for proofs takes the Linf norm alone: intervals are too loose in any other.")
+
+    def capped(self, loss: Tensor, batch: Batch) -> Tensor:
+        """The generalised cross-entropy of Zhang and Sabuncu (2018). The cap comes in as eps grows.
+
+        Args:
+            loss: A cross-entropy for each image.
+            batch: The images.
+        """
+        cap = self.loss_cap / batch.strength
+        return -cap * torch.expm1(-loss / cap)

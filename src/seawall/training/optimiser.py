@@ -76,6 +76,37 @@ class Schedule:
         places, shares = zip(*self.curve, strict=True)
         return float(np.interp(progress, places, shares))
 
+    def decay(self, weight: Tensor, lr: float, fan_in: int) -> None:
+        """Move the weights of a layer that Muon trains towards zero, in place.
+
+        Args:
+            weight: One network's weights, or several networks' stacked.
+            lr: Muon's present learning rate.
+            fan_in: The number of weights that each unit has.
+        """
+        weight.mul_(1 - lr * self.weight_decay)
+
+
+@dataclass(frozen=True)
+class SparseSchedule(Schedule):
+    """Muon's steps are dense, and intervals need sparse weights.
+
+    Attributes:
+        shrinkage: At each step, every weight of Muon's moves towards zero by this share of a typical step.
+    """
+
+    shrinkage: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.shrinkage < 1:
+            raise InputError("shrinkage must lie in [0, 1).")
+
+    def decay(self, weight: Tensor, lr: float, fan_in: int) -> None:
+        super().decay(weight, lr, fan_in)
+        amount = lr * self.shrinkage / fan_in**0.5
+        weight.sub_(weight.clamp(-amount, amount))
+
 
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Bring the singular values of each (rows, columns) matrix near 1, by Newton-Schulz iteration."""
@@ -180,4 +211,5 @@ class Optimiser:
         updates = orthogonalise(torch.stack(directions).flatten(0, self.lead)).unflatten(0, (len(names), -1))
         for name, update in zip(names, updates, strict=True):
             weight = self.weights[name]
-            weight.mul_(1 - lr * self.schedule.weight_decay).sub_(update.reshape(weight.shape), alpha=lr)
+            self.schedule.decay(weight, lr, fan_in=update.shape[-1])
+            weight.sub_(update.reshape(weight.shape), alpha=lr)

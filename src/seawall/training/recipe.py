@@ -10,7 +10,7 @@ from seawall.threats.catalogue import make_threat
 from seawall.threats.threat import Threat
 from seawall.training.architecture import Architecture, SingleNetwork
 from seawall.training.networks import NetworkFunction
-from seawall.training.objectives import Objective
+from seawall.training.objectives import ForProofs, Objective
 from seawall.training.optimiser import Schedule
 from seawall.training.phase import Phase
 from seawall.training.settings import threat_of
@@ -120,6 +120,7 @@ RecipeFunction = Callable[[Task], Recipe]
 def phases_of(recipe: Recipe, classes: int, backbone_classes: int | None) -> list[Phase]:
     threat = threat_of(recipe.objective)
     plain = Phase(recipe.objective, recipe.schedule, recipe.augmentation, threat, recipe.eps_warmup if threat else 0.0)
+    plain = replace(plain, precise=isinstance(recipe.objective, ForProofs))
     return recipe.architecture.phases(plain, classes, backbone_classes)
 
 

@@ -1,5 +1,6 @@
 """Checks on the validation split, and what they say of a run's health."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -13,10 +14,15 @@ from seawall.attacks.steps import Cosine
 from seawall.data.images import ImageSet
 from seawall.models.surfaces import OffersSurfaces, own_surface
 from seawall.nets.frozen import frozen
+from seawall.proofs.cheap import Allowance
+from seawall.proofs.errors import UnprovableError
+from seawall.proofs.prover import Prover
 from seawall.runtime.devices import evaluating, in_batches_of
+from seawall.runtime.errors import TrainingError
 from seawall.runtime.seeds import stream
 from seawall.threats.threat import Threat
-from seawall.training.phase import batches_of
+from seawall.training.objectives import ForProofs
+from seawall.training.phase import Phase, batches_of
 
 BATCH_SIZE = 50
 # More images choose a checkpoint better, so a check attacks one for every 200 that were learnt since the last.
@@ -24,6 +30,7 @@ FEWEST_ATTACKED, MOST_ATTACKED, LEARNT_PER_ATTACKED = 200, 1000, 200
 # A smaller lead over the last checkpoint is put down to chance.
 CLEAR_LEAD = 0.0125
 ATTACK = Attack(losses.margin, Cosine(1.0), steps=8)
+ALL_INTERVALS = Allowance(per_image=math.inf, crown=False)
 # A model has collapsed when its commonest answer also goes to this share of the images of the other classes. The share
 # of all images would not do: where one class has 99% of them, a perfect model gives one answer that often.
 COLLAPSED_SHARE = 0.9
@@ -38,7 +45,8 @@ class Check:
     clean_accuracy: float
     commonest_share: float  # of the predictions
     collapsed: bool
-    # Under a short attack: good for choosing a checkpoint, and too weak to publish.
+    # Under a short attack: good for choosing a checkpoint, and too weak to publish. In training for proofs, it is
+    # the share that intervals prove.
     robust_accuracy: float | None = None
 
 
@@ -55,10 +63,11 @@ class Validator:
     training: ImageSet
     validation: ImageSet
 
-    def check(self, model: nn.Module, threat: Threat | None, step: int, loss: float, learnt: int) -> Check:
+    def check(self, model: nn.Module, phase: Phase, step: int, loss: float, learnt: int) -> Check:
         """`learnt` counts the training images between two checks."""
         count = min(MOST_ATTACKED, max(FEWEST_ATTACKED, learnt // LEARNT_PER_ATTACKED))
         attacked = self.validation.sample(count, seed=0)
+        measure = _proved_share if isinstance(phase.objective, ForProofs) else _robust_share
 
         def check(size: int) -> Check:
             predicted = _predict(model, self.validation, size)
@@ -68,7 +77,7 @@ class Validator:
                 clean_accuracy=_share(predicted == self.validation.labels),
                 commonest_share=int(predicted.bincount().max()) / len(predicted),
                 collapsed=self._has_collapsed(model, predicted, size),
-                robust_accuracy=_robust_share(model, attacked, threat, size) if threat else None,
+                robust_accuracy=measure(model, attacked, phase.threat, size) if phase.threat else None,
             )
 
         with evaluating(model), torch.no_grad():
@@ -116,6 +125,16 @@ def _robust_share(model: nn.Module, images: ImageSet, threat: Threat, size: int)
     with frozen(model.modules()):
         gaps = [engine.run(ATTACK, surface, Rows(*batch)).gap for batch in _on(model, images, len(images))]
     return _share(torch.cat(gaps) > 0)
+
+
+def _proved_share(model: nn.Module, images: ImageSet, threat: Threat, size: int) -> float:
+    batches = list(_on(model, images, len(images)))
+    try:
+        prover = Prover(model, batches[0][0][:2], batch_size=size, allow_tf32=False)
+        proved = [prover.bound(pixels, labels, threat, allowance=ALL_INTERVALS) for pixels, labels in batches]
+    except UnprovableError as error:
+        raise TrainingError(f"No audit could prove this model, because {error}.") from error
+    return _share(torch.cat(proved).sum(1) == prover.classes - 1)
 
 
 def most_robust(history: list[Check]) -> Check:

@@ -1,16 +1,18 @@
-"""What ECOC's members minimise: the hinge loss, on clean images or on adversarial examples."""
+"""What ECOC's members minimise: the hinge loss, on clean images or on adversarial examples, or a bound."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from seawall.defences.ecoc.model import ECOC, Member, hinge_loss
 from seawall.models.surfaces import Classifier
-from seawall.training.objectives import Adversary, Batch, Objective
+from seawall.training.intervals import last_layer_inputs
+from seawall.training.objectives import Adversary, Batch, ForProofs, Objective
 
 # Below this loss per image, most images are past the margin, and a forward pass that finds the others pays for itself.
 SCREEN_BELOW = 0.4
@@ -104,3 +106,15 @@ class RegAdvT(Objective):
         pixels = self.adversary.perturb(learner, batch)
         for member in learner.members:
             yield _hinge(member, pixels, member.get_buffer("columns")[batch.labels], screen=False)
+
+
+@dataclass(frozen=True)
+class WorstCaseBits(ForProofs):
+    """Each bit trains on the worst value that intervals allow it."""
+
+    def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
+        assert isinstance(learner, Member)
+        box, last = last_layer_inputs(learner.network, batch, self.threat)
+        worst = last(box.centre) * learner.columns[batch.labels] - functional.linear(box.radius, last.weight.abs())
+        # Under this logistic loss, the decoder's tanh of a bit is its expected value.
+        yield self.capped(functional.softplus(-2 * worst), batch).sum(1).mean()

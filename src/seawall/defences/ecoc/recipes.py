@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from seawall.defences.adversarial.recipes import ADVERSARIAL_LR, ADVERSARIAL_MUON_LR
 from seawall.defences.baselines.recipes import published_schedule
+from seawall.defences.certified.recipes import certified
 from seawall.defences.ecoc.architecture import OutputCode
-from seawall.defences.ecoc.objectives import Hinge, IndAdvT, RegAdvT
+from seawall.defences.ecoc.objectives import Hinge, IndAdvT, RegAdvT, WorstCaseBits
 from seawall.training.objectives import Adversary, Objective
 from seawall.training.optimiser import Schedule
 from seawall.training.recipe import WIDE_EPS, Recipe, Task
@@ -14,8 +15,12 @@ from seawall.training.registry import Defence
 DROP_AT_END = (0.0, 1.0), (0.9, 1.0), (0.9, 0.1), (1.0, 0.1)
 
 
+def _bits(task: Task) -> int:
+    return 16 if task.classes <= 16 else 32 if task.classes <= 128 else 64
+
+
 def _recipe(task: Task, objective: Objective, schedule: Schedule, network: str = "cnn", noise: float = 0.0) -> Recipe:
-    bits = 16 if task.classes <= 16 else 32 if task.classes <= 128 else 64
+    bits = _bits(task)
     if task.paper:
         return Recipe(
             network="table5",
@@ -73,4 +78,16 @@ def ecoc_regadvt(task: Task) -> Recipe:
     return _adversarial(task, RegAdvT(_adversary(task)))
 
 
-DEFENCE = Defence(recipes=[ecoc, ecoc_quick, ecoc_indadvt, ecoc_regadvt], architectures=[OutputCode])
+def ecoc_certified(task: Task) -> Recipe:
+    """ECOC(16,1), each member trained so that the audit can prove its bit."""
+    single = certified(task)
+    return replace(
+        single,
+        width=0.25,
+        architecture=OutputCode(_bits(task)),
+        objective=WorstCaseBits(task.threat()),
+        schedule=replace(single.schedule, epochs=task.epochs(16)),
+    )
+
+
+DEFENCE = Defence(recipes=[ecoc, ecoc_quick, ecoc_indadvt, ecoc_regadvt, ecoc_certified], architectures=[OutputCode])

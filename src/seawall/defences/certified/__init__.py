@@ -1,0 +1,1 @@
+"""Training one network so that its robustness can be proved."""
