@@ -52,7 +52,7 @@ class Seawall:
         found: list[Check] = []
         if not isinstance(context, RandomisedContext):
             proving.try_intervals(context)
-            first_attack(context, own, EFFORTS[effort])
+            first_attack(context, own)
             proving.prove_by_bounds(context)
         best = own
         if context.is_unfinished():

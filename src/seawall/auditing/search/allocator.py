@@ -26,7 +26,7 @@ RESTART_SHARE = 0.08
 RESTARTS = torch.tensor([[move.start is Start.RANDOM] for move in MOVES])
 
 
-def first_attack(context: AttackContext, guide: Guide, effort: Effort) -> None:
+def first_attack(context: AttackContext, guide: Guide) -> None:
     """A cheap attack on every open image. It comes before any probe: on an undefended model it leaves few to probe."""
     with context.stage(UNTARGETED.name):
         context.run(UNTARGETED.attack, guide, context.open_images())

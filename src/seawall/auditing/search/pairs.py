@@ -19,8 +19,9 @@ class Pairs:
         labels, clean = context.labels[images], context.clean[images]
         attacked = context.scores_at(context.nearest.point[images])
         # A class is promising if it is close on the clean image, or has come close under the untargeted attacks.
-        # One whose promise is minus infinity, like the label, gets no pair.
+        # The label gets no pair, nor does a class that a proof excludes.
         promise = without_class((clean + attacked).nan_to_num(), labels)
+        promise = promise.masked_fill(context.ruled_out[images], -torch.inf)
         best = promise.topk(min(targets, promise.shape[1]), dim=1)
         rows, places = (best.values > -torch.inf).nonzero(as_tuple=True)
         self.images, self.targets = images[rows], best.indices[rows, places]
