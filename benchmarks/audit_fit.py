@@ -34,7 +34,7 @@ def record(case: Case, seed: int) -> Trace | None:
         patch.object(Allocator, "_likeliest", noisy),
         patch.dict(EFFORTS, standard=RECORDING),
     ):
-        audit(case.model, (case.x, case.y), case.eps, case.norm, seed=seed, progress=False)
+        audit(case.model, (case.x, case.y), case.eps, case.norm, seed=seed, proofs=False, progress=False)
     if not rounds:
         return None
     features, broke = zip(*rounds, strict=True)

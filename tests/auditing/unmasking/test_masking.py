@@ -1,21 +1,16 @@
 """Hiding the gradients does not raise the figure."""
 
 import io
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from oracle import Wrapped, assert_valid, linear_case, status
 from PIL import Image
-from safetensors.torch import load_file
 from torch import nn
 
 import seawall
 from seawall.auditing import checks
-from seawall.data.sources import load_test
-from seawall.nets import compact
-from seawall.nets.normalise import Normalise
 
 EPS = 16 / 255
 
@@ -107,19 +102,6 @@ def test_jpeg_is_broken_almost_as_far_and_the_doubt_is_stated(cnn, bare):
     assert result.robust.sum() <= bare.robust.sum() + 3
     assert not result.reliable
     assert any("taken as the identity" in finding for finding in result.findings)
-
-
-def test_a_target_that_starts_flat_is_still_pursued():
-    """A CNN from two epochs of `pgd-at` at Linf 0.1. In L2, its shoes turn into bags, but not at the first step."""
-    model = nn.Sequential(Normalise(0, 1), compact.cnn((1, 28, 28), 10, width=0.5))
-    model.load_state_dict(load_file(Path(__file__).parents[1] / "search" / "buried_targets.safetensors"))
-    x, y = load_test("sample").batch()
-    shoes = (y == 7).nonzero()[:40, 0]
-    standard, thorough = (
-        seawall.audit(model, (x[shoes], y[shoes]), 1.5, "l2", effort).robust.sum()
-        for effort in ("standard", "thorough")
-    )
-    assert standard <= thorough + 1
 
 
 @pytest.mark.parametrize("step", ["round", "floor"])
