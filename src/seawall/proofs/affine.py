@@ -7,6 +7,7 @@ times the summed sizes of the terms, in whatever order they are added.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ SPARE_OPERATIONS = 2
 LARGEST = 1e20
 # Covers a million terms that underflow or that a device flushes to zero, even if only their weights do.
 UNDERFLOW = 1e6 * LARGEST * 2.0**-126
+# A bound on one unit has few coefficients. Below this share, a CPU takes them through a convolution one by one.
+SPARSE_SHARE = 0.03
 
 
 class Interval(NamedTuple):
@@ -194,8 +197,26 @@ class Convolution(Affine):
 
     def transpose(self, coefficients: Tensor) -> Sequence[Tensor]:
         maps = coefficients.reshape(-1, *self.output_shape)
+        if maps.is_cpu and not torch.is_grad_enabled() and maps.count_nonzero() < SPARSE_SHARE * maps.numel():
+            return [self._spread_each(maps.flatten(2)).reshape(len(coefficients), -1)]
         spread = conv2d_input((len(maps), *self.input_shape), self.weight, maps, *self.geometry)
         return [spread.reshape(len(coefficients), -1)]
+
+    @cached_property
+    def _taps(self) -> Tensor:
+        """(groups, positions, taps): the input that each weight meets, counted from 1. Padding is 0."""
+        inputs = torch.arange(1, math.prod(self.input_shape) + 1, dtype=torch.float64).view(1, *self.input_shape)
+        stride, padding, dilation, groups = self.geometry
+        windows = functional.unfold(inputs, self.weight.shape[2:], *(tuple(each) for each in (dilation, padding, stride)))
+        return windows[0].unflatten(0, (groups, -1)).mT.long().contiguous()
+
+    def _spread_each(self, maps: Tensor) -> Tensor:
+        rows, channels, positions = maps.nonzero(as_tuple=True)
+        spread = maps.new_zeros(len(maps), 1 + math.prod(self.input_shape))
+        inputs = self._taps[channels // (len(self.weight) // self.geometry.groups), positions]
+        terms = self.weight.flatten(1)[channels].mul_(maps[rows, channels, positions, None])
+        spread.view(-1).scatter_add_(0, inputs.add_(rows[:, None] * spread.shape[1]).flatten(), terms.flatten())
+        return spread[:, 1:]
 
     def _convolve(self, rows: Tensor, weight: Tensor) -> Tensor:
         maps = functional.conv2d(rows.reshape(-1, *self.input_shape), weight, None, *self.geometry)
