@@ -132,10 +132,24 @@ def test_hopeless_bounds_stop_early_and_never_export(monkeypatch):
     labels, bounded, reduced = model(images).argmax(1), [], []
     monkeypatch.setattr(capture.Capture, "_export", lambda _: pytest.fail("exported"))
     monkeypatch.setattr("seawall.proofs.cheap.interval_margins", counted(bounded))
-    monkeypatch.setattr("seawall.proofs.cheap.Reducer", lambda *given: reduced.append(1) or Reducer(*given))
+    monkeypatch.setattr(Reducer, "run", lambda *_: reduced.append(1) or ())
     assert not Prover(model, images, batch_size=16).bound(images, labels, Linf(0.3)).any()
-    assert 0 < sum(bounded) < 100
-    assert len(reduced) == 1
+    assert 0 < sum(bounded) < 20
+    assert not reduced
+
+
+def test_crown_goes_on_while_it_proves_and_stops_soon_after(monkeypatch):
+    # Intervals lose that the two ReLUs cancel. CROWN proves the dark images, and nothing can prove the bright ones.
+    def model(x):
+        total = x.flatten(1).sum(1, keepdim=True)
+        return torch.cat([9 * (total.relu() - total.relu()) + 2, total], 1)
+
+    images, runs, run = torch.tensor([0.3] * 30 + [0.49] * 30).view(-1, 1, 1, 1).expand(-1, 1, 2, 2), [], Reducer.run
+    monkeypatch.setattr(Reducer, "run", lambda *given: runs.append(1) or run(*given))
+    allowance = Allowance(per_image=1, free_multiplications=0)
+    proved = Prover(model, images, batch_size=4).bound(images, torch.zeros(60).long(), Linf(0.1), allowance=allowance)
+    assert proved[:, 1].tolist() == [True] * 30 + [False] * 30
+    assert len(runs) < 40
 
 
 def counted(sizes):

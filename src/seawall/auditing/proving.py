@@ -3,7 +3,6 @@ whatever a clock decided."""
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,6 +13,7 @@ from seawall.attacks.engine import Attack
 from seawall.attacks.steps import Cosine
 from seawall.auditing.context import AttackContext
 from seawall.auditing.unmasking.diagnosis import own_guide
+from seawall.models.scores import lead
 from seawall.proofs.cheap import Allowance
 from seawall.proofs.prover import Prover, Seconds
 
@@ -21,27 +21,23 @@ BOUNDS, BRANCHING, FROM_BRANCHES = "proofs by bounds", "branch and bound", "atta
 STAGES = BOUNDS, BRANCHING
 # The kinds of finding.
 REFUSED, OUT_OF_TIME = "no proof is possible", "proofs cut short"
-# Most models lose most images within a few passes, so a trial before any attack must cost next to nothing.
-TRIAL = Allowance(per_image=0.5, free_multiplications=2 * 10**8, crown=False)
-AFTER_ATTACK = Allowance()
-# In passes: what each image that is proved already adds to the allowance of the others.
-SPARE_PER_PROOF = 10
 POLISH = Attack(losses.margin, Cosine(0.25), steps=20)
 CLOCK: Callable[[], float] = time.monotonic
 
 
 def try_intervals(context: AttackContext) -> None:
-    """Before any attack. The intervals go on past a few images only if they prove some."""
-    _bound(context, context.ledger.undecided(context.threat), TRIAL)
+    """Before any attack, from the surest image down. They go on past a few images only if they prove some."""
+    leads = lead(context.clean, context.labels)
+    _bound(context, context.ledger.undecided(context.threat), leads, Allowance(crown=False))
 
 
 def prove_by_bounds(context: AttackContext) -> None:
     """Intervals and CROWN, on the undecided images that have not had them at this radius."""
-    ledger, threat = context.ledger, context.threat
-    waiting = ledger.undecided(threat) & ~context.state.bounded
+    waiting = context.ledger.undecided(context.threat) & ~context.state.bounded
     context.state.bounded.fill_(True)
-    spare = SPARE_PER_PROOF * int(ledger.proved(threat).sum()) / max(1, int(waiting.sum()))
-    _bound(context, waiting, replace(AFTER_ATTACK, per_image=AFTER_ATTACK.per_image + spare))
+    # Bounds are loose in proportion to what an attack can take from a lead, so the share that it left sets the order.
+    leads, gaps = lead(context.clean, context.labels), context.nearest.gap
+    _bound(context, waiting, torch.where(gaps.isfinite(), gaps / leads, leads), Allowance())
 
 
 def prove_by_search(context: AttackContext, seconds: float) -> None:
@@ -85,8 +81,9 @@ def check_model(context: AttackContext) -> None:
         _record(context, "the model's graph", work)
 
 
-def _bound(context: AttackContext, waiting: Tensor, allowance: Allowance) -> None:
-    images = waiting.nonzero()[:, 0]
+def _bound(context: AttackContext, waiting: Tensor, promise: Tensor, allowance: Allowance) -> None:
+    order = promise.argsort(descending=True, stable=True)
+    images = order[waiting[order]]
 
     def work(prover: Prover) -> dict[str, Tensor]:
         origin, labels, open_pairs = context.origin[images], context.labels[images], ~context.ruled_out[images]

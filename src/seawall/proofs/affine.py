@@ -207,7 +207,9 @@ class Convolution(Affine):
         """(groups, positions, taps): the input that each weight meets, counted from 1. Padding is 0."""
         inputs = torch.arange(1, math.prod(self.input_shape) + 1, dtype=torch.float64).view(1, *self.input_shape)
         stride, padding, dilation, groups = self.geometry
-        windows = functional.unfold(inputs, self.weight.shape[2:], *(tuple(each) for each in (dilation, padding, stride)))
+        windows = functional.unfold(
+            inputs, self.weight.shape[2:], *(tuple(each) for each in (dilation, padding, stride))
+        )
         return windows[0].unflatten(0, (groups, -1)).mT.long().contiguous()
 
     def _spread_each(self, maps: Tensor) -> Tensor:

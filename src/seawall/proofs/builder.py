@@ -40,7 +40,8 @@ class Builder:
         """A copy in the graph's precision. With a shape, it is broadcast to that shape and flattened."""
         if isinstance(given, Value):
             raise UnprovableError("it multiplies or divides by a value that depends on the image, as attention does")
-        tensor = torch.as_tensor(given, dtype=self.dtype, device=self.device).clone()
+        exact = given if isinstance(given, Tensor) else torch.tensor(given, dtype=self.dtype)
+        tensor = exact.to(self.device, self.dtype, copy=True)
         return tensor if shape is None else tensor.expand(shape).flatten()
 
     def add(self, operator: Affine | Activation, inputs: Sequence[Value], shape: Shape) -> Value:

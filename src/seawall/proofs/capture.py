@@ -56,6 +56,10 @@ class Capture:
         self._check_scores(graph)
         return graph
 
+    @property
+    def is_exported(self) -> bool:
+        return "graph" in vars(self)
+
     def check_unchanged(self) -> None:
         if not self._runs_alike(self.model, self.sample[-1:]):
             raise UnprovableError("its operators or weights change from one call to the next")

@@ -11,7 +11,7 @@ from torch import Tensor
 from seawall.proofs.activations import OWN_ERROR, Activation, Lines, ReLU
 from seawall.proofs.affine import Interval
 from seawall.proofs.graph import PIXELS, Graph
-from seawall.proofs.intervals import MOST_COEFFICIENTS, Bounds, differences
+from seawall.proofs.intervals import MOST_COEFFICIENTS, Bounds, differences, propagate
 from seawall.proofs.reduced import Objective, ReducedNetwork
 from seawall.proofs.relaxation import Schedule, lower_bound
 from seawall.proofs.sparse import Sparse
@@ -46,7 +46,7 @@ def _is_open(activation: Activation, inputs: Interval) -> Tensor:
 
 
 class Reducer:
-    """Its generators yield an estimate of the multiplications in each batch, so the caller can stop between two."""
+    """Its generators pause after each batch. Before a layer, they yield an estimate of its multiplications."""
 
     def __init__(self, graph: Graph, image: Tensor, threat: Threat, schedule: Schedule | None = None) -> None:
         self.graph, self.schedule = graph, schedule
@@ -61,6 +61,14 @@ class Reducer:
     def batch_size(self) -> int:
         return max(1, min(self.network.batch_size, MOST_COEFFICIENTS // self.graph.values))
 
+    def forecast(self) -> int:
+        """About the multiplications of `run`, from the units that intervals leave open."""
+        intervals, total = propagate(self.graph, self.bounds.images, self.bounds.threat).intervals, 0
+        for node in self.graph.nodes.values():
+            if isinstance(node.operator, Activation):
+                total += self._cost(int(_is_open(node.operator, intervals[node.inputs[0]]).sum()), node.inputs[0])
+        return total
+
     def run(self, label: int, rivals: Tensor, known: Mapping[int, Interval] | None = None) -> Iterator[int]:
         """Sets `result`, unless the model may overflow or the network is too large. `known` is an earlier result's."""
         for depth, group in groupby(self.graph.nodes, key=lambda number: self.graph.nodes[number].depth):
@@ -74,6 +82,7 @@ class Reducer:
         if not self.bounds.in_range() or len(rivals) * (self.network.pixels + self.network.units) > MOST_ENTRIES:
             return
         weights, biases, least = [], [], []
+        yield self._cost(len(rivals), self.graph.output)
         for some in rivals.split(self.batch_size):
             labels = torch.full_like(some, label)
             dense, bias, slack = self._expand(self.graph.output, differences(labels, some, self.graph.classes).double())
@@ -81,7 +90,7 @@ class Reducer:
             biases.append(bias - slack)
             by_lines = lower_bound(self.network, Objective(weights[-1], biases[-1]), self.schedule)
             least.append(torch.maximum(by_lines, self.bounds.margins(torch.zeros_like(some), labels, some)))
-            yield self._cost(len(some), self.graph.output)
+            yield 0
         margins = Objective(torch.cat(weights, 1), torch.cat(biases))
         self.result = Reduction(self.network, margins, torch.cat(least), self.bounds.intervals)
 
@@ -95,6 +104,7 @@ class Reducer:
                 self.bounds.tighten(source, known[source])
             inputs = Interval(*(side[0].clone() for side in self.bounds.intervals[source]))
             candidates = _is_open(activation, inputs).nonzero()[:, 0]
+            yield self._cost(len(candidates), source)
             for units in candidates.split(self.batch_size) if len(candidates) else ():
                 refined, part = self._refine(activation, source, units, Interval(*(side[units] for side in inputs)))
                 inputs.lower[units], inputs.upper[units] = refined
@@ -102,7 +112,7 @@ class Reducer:
                 self.entries += len(part.weights.values)
                 if self.entries > MOST_ENTRIES:
                     return
-                yield self._cost(len(units), source)
+                yield 0
             self.bounds.tighten(source, inputs)
             is_open = _is_open(activation, inputs)
             opened[number] = is_open.nonzero()[:, 0]

@@ -105,7 +105,10 @@ class Prover:
         allowance: Allowance = DEFAULT_ALLOWANCE,
         interrupt: Callable[[], bool] = lambda: False,
     ) -> Tensor:
-        """Which of the open pairs the cheap bounds prove. Both are (images, classes) bools. By default all are open."""
+        """Which of the open pairs the cheap bounds prove. Both are (images, classes) bools. By default all are open.
+
+        Give the most promising images first: the bounds stop where they no longer prove any.
+        """
         labels = labels.cpu()
         rivals = torch.arange(self.classes) != labels[:, None]
         wanted = rivals if open_pairs is None else rivals & open_pairs.cpu()
@@ -117,7 +120,7 @@ class Prover:
 
         with _guarded():
             hopes = ((pairs == wanted[rows]).all(1).any() for rows, pairs in proofs(self._capture.sketch))
-            if any(hopes):
+            if self._capture.is_exported or any(hopes):
                 for rows, pairs in proofs(self._capture.graph):
                     proved[rows] = pairs
                 self._capture.check_unchanged()

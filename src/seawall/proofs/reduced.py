@@ -84,10 +84,13 @@ class ReducedNetwork:
         return Interval(lower, (lines.upper_slope * ends + lines.upper_offset).amax(0))
 
     @property
+    def entries(self) -> int:
+        return sum(layer.weights.numel() for layer in self.layers)
+
+    @property
     def work(self) -> int:
         """About the work of one bound, in multiplications."""
-        entries = sum(layer.weights.numel() for layer in self.layers)
-        return 2 * entries + VALUE_WORK * (2 * self.pixels + 4 * self.units)
+        return 2 * self.entries + VALUE_WORK * (2 * self.pixels + 4 * self.units)
 
     @property
     def batch_size(self) -> int:

@@ -24,8 +24,8 @@ TURN_BATCHES, NEAR_MISS, ATTACK_PERIOD = 3, 0.2, 15
 # One for each start, to scale its steps. Those below 1 refine the nearest miss, and start that much nearer to it.
 SCALES = torch.cat([torch.linspace(1, 3, 22), torch.logspace(-0.2, -2.4, 10)])
 KEPT_STARTS = 8
-# Each holds its own cuts, so further rivals wait for a place.
-MOST_TREES = 10
+# Each tree has its own cuts, which take 64 bytes for each entry of the network. Further rivals wait for a place.
+MOST_TREES, MOST_CUT_ENTRIES = 10, 12_000_000
 
 
 class ImageSearch:
@@ -74,8 +74,9 @@ class ImageSearch:
     def _branch(self, network: ReducedNetwork, margins: Objective, rivals: Tensor, keep_order: bool) -> Iterator[None]:
         store, classes = BranchStore(network), rivals.tolist()
         unstarted, trees = list(range(len(classes))), dict[int, Tree]()
+        places = min(MOST_TREES, max(1, MOST_CUT_ENTRIES // (network.entries + 1)))
         for turn in itertools.count():
-            started, unstarted = unstarted[: MOST_TREES - len(trees)], unstarted[MOST_TREES - len(trees) :]
+            started, unstarted = unstarted[: places - len(trees)], unstarted[places - len(trees) :]
             trees |= {place: Tree(network, margins.select(store.indices([place])), store) for place in started}
             if not trees or self.counterexample is not None:
                 return

@@ -259,11 +259,11 @@ SIZED = {"expand", "repeat", "as_strided"}
 
 
 def _checksum(constant: Tensor) -> int:
-    # A constant may be repeated for each image of the batch.
-    if constant.ndim and bool(((constant == constant[:1]) | (constant.isnan() & constant[:1].isnan())).all()):
-        constant = constant[:1]
     wide = constant.detach().to("cpu", torch.promote_types(constant.dtype, torch.float32))
-    return zlib.crc32(wide.numpy().tobytes())
+    rows = np.ascontiguousarray(wide.numpy()).reshape(len(wide) if wide.ndim and wide.numel() else 1, -1).view(np.uint8)
+    # A constant may be repeated for each image of the batch.
+    is_repeated = np.array_equal(rows[0], rows[-1]) and (rows == rows[:1]).all()
+    return zlib.crc32((rows[0] if is_repeated else rows).data)
 
 
 def fingerprint(trace: Trace) -> Iterator[Any]:
