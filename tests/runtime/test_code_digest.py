@@ -38,7 +38,7 @@ class Net(nn.Module):
 
     def forward(self, x):
         log.debug("called")
-        return SCALE * helper(self.layers(x)).tanh()
+        return SCALE * helper(self.layers(x)).tanh()[:19]
 
 def outer(factor):
     return lambda x: factor * x
@@ -67,6 +67,7 @@ def things(source):
         ("tanh", "sigmoid"),
         ("(13)", "(14)"),
         ("17", "18"),
+        (":19", ":20"),
     ],
 )
 def test_a_change_to_anything_that_the_code_reaches_counts(old, new):

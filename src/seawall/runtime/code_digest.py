@@ -166,7 +166,8 @@ class _Description:
             return
         yield from self.of(kind.__bases__)
         for name, member in sorted(vars(kind).items()):
-            if inspect.isfunction(member) or not name.startswith(("__", "_abc_")):
+            # The function behind the annotations holds the class's line number.
+            if (inspect.isfunction(member) and name != "__annotate_func__") or not name.startswith(("__", "_abc_")):
                 yield from self.of((name, member))
 
     def _instance(self, value: Any) -> Iterator[str]:
