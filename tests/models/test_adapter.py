@@ -79,6 +79,7 @@ def test_a_masked_class_hides_no_randomness_no_batch_mates_and_no_layout(case, m
         Case(Wrapped(case.model, lambda x: x.transpose(1, 2), masked), case.x[:, 0], case.y).audit()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("form", ["script", "trace", "freeze"])
 def test_a_torchscript_model_gets_its_figure(case, form, tmp_path):

@@ -18,11 +18,12 @@ from seawall.training import loop, objectives
 
 # Checkpoints after each step, so that a kill is likely to land in the middle of one.
 EAGER = """
-import sys
+import signal, sys
 from seawall.cli.app import main
 from seawall.auditing import runner
 from seawall.training import loop
 loop.CHECKPOINT_SECONDS, runner.LARGEST_BLOCK = 0, 32
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
 main(sys.argv[1:])
 """
 

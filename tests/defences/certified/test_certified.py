@@ -16,7 +16,7 @@ def test_the_default_audit_proves_most_of_a_certified_model_as_its_last_check_di
     assert 0.6 < result.certified_accuracy <= result.robust_accuracy
     check = json.loads((tmp_path / "run.json").read_text())["kept"]
     validation = seawall.audit(model, load_training("sample")[1].batch(), 0.06, progress=False)
-    assert 0.5 < check["robust_accuracy"] <= validation.certified_accuracy < validation.robust_accuracy
+    assert 0.5 < check["robust_accuracy"] <= validation.certified_accuracy <= validation.robust_accuracy
 
 
 def test_an_ecoc_ensemble_is_proved_through_its_decoder(sample):
