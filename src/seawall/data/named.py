@@ -58,7 +58,7 @@ def _read_idx(path: Path) -> NDArray[np.uint8]:
     try:
         content = gzip.decompress(path.read_bytes())
         shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
-        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape.tolist())
     except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it, and it will be downloaded again.") from None
 

@@ -210,7 +210,7 @@ class Convolution(Affine):
         windows = functional.unfold(
             inputs, self.weight.shape[2:], *(tuple(each) for each in (dilation, padding, stride))
         )
-        return windows[0].unflatten(0, (groups, -1)).mT.long().contiguous()
+        return torch.unflatten(windows[0], 0, (groups, -1)).mT.long().contiguous()
 
     def _spread_each(self, maps: Tensor) -> Tensor:
         rows, channels, positions = maps.nonzero(as_tuple=True)

@@ -136,9 +136,9 @@ class Tree:
         is_open = torch.ones_like(optimum.bound, dtype=torch.bool)
         self.visited += len(is_open)
         if len(hopeful := (optimum.bound > 0).nonzero()[:, 0]):
-            parts = (each.index_select(1, hopeful) for each in (optimum.parameters, relaxation.splits))
+            best, splits = (each.index_select(1, hopeful) for each in (optimum.parameters, relaxation.splits))
             cuts = self.cutter.cuts if self.cutter else ()
-            is_open[hopeful] = ~(confirm(self.network, self.margin.repeat(len(hopeful)), *parts, cuts) > 0)
+            is_open[hopeful] = ~(confirm(self.network, self.margin.repeat(len(hopeful)), best, splits, cuts) > 0)
         rows = optimum.bound.argsort(stable=True)
         rows = rows[is_open[rows]]
         self.promising = optimum.bound[rows], self.network.as_images(optimum.variables)[rows]

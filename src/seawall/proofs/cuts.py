@@ -32,8 +32,8 @@ class Cut(NamedTuple):
     transposed: Matrix
     bias: Tensor
 
-    def float(self) -> "Cut":
-        return Cut(*(part.float() for part in self))
+    def float(self) -> Cut:
+        return Cut(self.weights.float(), self.transposed.float(), self.bias.float())
 
 
 class _LayerCutter:

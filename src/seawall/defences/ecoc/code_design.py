@@ -56,7 +56,7 @@ def _start(classes: int, bits: int, random: np.random.Generator) -> Matrix:
     chosen = (2 ** np.arange(digits))[:bits]
 
     def encode(parities: NDArray[np.int64]) -> NDArray[np.int64]:
-        return (messages @ messages[parities].T).astype(np.int64) & 1
+        return np.asarray(messages @ messages[parities].T, np.int64) & 1
 
     weights = encode(chosen).sum(1)
     spare = np.setdiff1d(np.arange(1, 2**digits), chosen)
