@@ -93,7 +93,7 @@ class Outcome(NamedTuple):
     gap: Tensor
 
     @classmethod
-    def unattacked(cls, points: Tensor) -> "Outcome":
+    def unattacked(cls, points: Tensor) -> Outcome:
         return cls(points.clone(), points.new_full((len(points),), torch.inf))
 
 

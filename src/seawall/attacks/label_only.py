@@ -41,10 +41,10 @@ class BoundaryWalk:
             self.distance() <= self.threat.eps, self.error, self.threat.project(self.origin, self.origin + step)
         )
 
-    def select(self, rows: Tensor) -> "BoundaryWalk":
+    def select(self, rows: Tensor) -> BoundaryWalk:
         return BoundaryWalk(self.threat, self.origin[rows], self.error[rows], self.normal[rows])
 
-    def nearer(self, point: Tensor, is_error: IsError) -> "BoundaryWalk":
+    def nearer(self, point: Tensor, is_error: IsError) -> BoundaryWalk:
         """Move to the boundary on the way to each point that is an error, where that is nearer."""
         found, inside, outside = is_error(point), self.origin, point
         for _ in range(BISECTIONS):
@@ -54,7 +54,7 @@ class BoundaryWalk:
         better = found & (self.threat.distance(self.origin, outside) < self.distance())
         return BoundaryWalk(self.threat, self.origin, where_rows(better, outside, self.error), self.normal)
 
-    def step(self, number: int, is_error: IsError, generator: torch.Generator) -> "BoundaryWalk":
+    def step(self, number: int, is_error: IsError, generator: torch.Generator) -> BoundaryWalk:
         radius = per_row(PROBE_LENGTH * lengths(self.error - self.origin), self.origin)
         moves, weighted, votes = torch.zeros_like(self.origin), torch.zeros_like(self.origin), torch.zeros_like(radius)
         for _ in range(PROBES):

@@ -53,7 +53,7 @@ class Checkpoints:
         stored = next(self.folder.path.glob(f"*-of-*-{self.model}*.safetensors"), None)
         return int(stored.name.split("-")[3]) if stored else None
 
-    def of_block(self, number: int, count: int) -> "BlockCheckpoints":
+    def of_block(self, number: int, count: int) -> BlockCheckpoints:
         return BlockCheckpoints(self.folder, f"{number}-of-{count}-{self.model}")
 
 

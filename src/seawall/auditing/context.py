@@ -178,7 +178,7 @@ class AttackContext:
         """Turn the failure of a guide or of a user's attack into a finding. A fault of the model itself is raised."""
         try:
             yield
-        except (torch.OutOfMemoryError, SaveError, CrossedBounds):
+        except torch.OutOfMemoryError, SaveError, CrossedBounds:
             raise
         except Exception as error:  # a user's code may fail in any way
             self.adapter.deployed(self.origin[:1])

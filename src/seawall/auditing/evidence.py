@@ -35,11 +35,11 @@ class Examples:
     predictions: Tensor  # the model's class there; for a randomised model, the commonest
     eight_bit: Tensor  # whether the perturbed image survives a PNG file
 
-    def select(self, rows: Tensor) -> "Examples":
+    def select(self, rows: Tensor) -> Examples:
         return Examples(**{name: values[rows] for name, values in vars(self).items()})
 
     @classmethod
-    def joined(cls, parts: Sequence["Examples"]) -> "Examples":
+    def joined(cls, parts: Sequence[Examples]) -> Examples:
         """On the CPU."""
         return cls(**{name: torch.cat([getattr(part, name) for part in parts]).cpu() for name in vars(parts[0])})
 
@@ -59,12 +59,12 @@ class Evidence:
     draws: Tensor
 
     @classmethod
-    def from_tensors(cls, threats: list[Threat], tensors: Mapping[str, Tensor]) -> "Evidence":
+    def from_tensors(cls, threats: list[Threat], tensors: Mapping[str, Tensor]) -> Evidence:
         examples = Examples(**{part.name: tensors[f"examples.{part.name}"] for part in fields(Examples)})
         return cls(threats=threats, examples=examples, **{name: tensors[name] for name in PER_IMAGE})
 
     @classmethod
-    def joined(cls, blocks: Iterable["Evidence"]) -> "Evidence":
+    def joined(cls, blocks: Iterable[Evidence]) -> Evidence:
         """The evidence on several blocks of images in turn. Past a size, it goes to disk."""
         spools: dict[str, Spool] = defaultdict(Spool)
         offset, threats = 0, []

@@ -47,7 +47,7 @@ class ImageIdentity:
         hashes = joined(ImageSet(chunk, torch.zeros(len(chunk))).fingerprints() for chunk in levels)
         return cls((channels, height, width), pixels.dtype, hashes)
 
-    def same_images(self, other: "ImageIdentity") -> bool:
+    def same_images(self, other: ImageIdentity) -> bool:
         """Whether both stand for the same images in the same order.
 
         Args:

@@ -51,7 +51,7 @@ class AuditLog:
             withstood=old.withstood if stage.withstood is None else (old.withstood or 0) + stage.withstood,
         )
 
-    def merge(self, other: "AuditLog") -> None:
+    def merge(self, other: AuditLog) -> None:
         for stage in other.stages.values():
             self.add_stage(stage)
         self.findings |= other.findings | self.findings

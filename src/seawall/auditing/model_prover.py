@@ -2,15 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 from seawall.models.adapter import ModelAdapter
 from seawall.models.behaviour import Behaviour
 from seawall.models.call import PassCounter
 from seawall.proofs.errors import UnprovableError
 from seawall.proofs.prover import Prover
-
-T = TypeVar("T")
 
 
 class ModelProver:
@@ -24,7 +21,7 @@ class ModelProver:
         elif behaviour.batch_dependent:
             self.refusal = "its scores for an image depend on the other images of the batch"
 
-    def run(self, work: Callable[[Prover], T]) -> T | None:
+    def run[T](self, work: Callable[[Prover], T]) -> T | None:
         """None if the model is refused, and `refusal` then names the cause."""
         if self.refusal:
             return None

@@ -45,7 +45,7 @@ class Provenance:
     settings: dict[str, Any]
     versions: dict[str, str]
 
-    def differences(self, other: "Provenance", tolerance: float) -> list[str]:
+    def differences(self, other: Provenance, tolerance: float) -> list[str]:
         """What would make two audits differ, in a user's words.
 
         Args:

@@ -110,7 +110,7 @@ def _radii(texts: list[str]) -> list[str]:
     return [value for text in texts for value in text.split(",")]
 
 
-def print_result(result: "AuditResult", out: Path) -> None:
+def print_result(result: AuditResult, out: Path) -> None:
     from seawall.report import terminal, wording
 
     for table in terminal.audit_tables(result):

@@ -69,7 +69,7 @@ class NamedModel:
     recipe: str | None = None
     network: str | None = None
 
-    def open(self, device: str | None) -> "nn.Module":
+    def open(self, device: str | None) -> nn.Module:
         from seawall.api.load import load
 
         mean, std = numbers("mean", self.mean), numbers("std", self.std)

@@ -43,20 +43,20 @@ class ImageSet:
     def batch(self, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
         return as_floats(self.pixels[rows]), self.labels[rows]
 
-    def subset(self, rows: Tensor | slice) -> "ImageSet":
+    def subset(self, rows: Tensor | slice) -> ImageSet:
         chunks = torch.arange(len(self))[rows].split(rows_per_chunk(self.pixels[:1].nbytes))
         return replace(self, pixels=joined(self.pixels[chunk] for chunk in chunks), labels=self.labels[rows])
 
-    def to(self, device: torch.device) -> "ImageSet":
+    def to(self, device: torch.device) -> ImageSet:
         return replace(self, pixels=self.pixels.to(device), labels=self.labels.to(device))
 
-    def sample(self, count: int, seed: int) -> "ImageSet":
+    def sample(self, count: int, seed: int) -> ImageSet:
         """A random part, in its own order. The first images would not do: files are often sorted by class."""
         if count >= len(self):
             return self
         return self.subset(torch.randperm(len(self), generator=stream(seed))[:count].sort().values)
 
-    def split(self, share: float) -> tuple["ImageSet", "ImageSet"]:
+    def split(self, share: float) -> tuple[ImageSet, ImageSet]:
         """The rest, and `share` of each class. No run's seed changes this, so held-out images stay held out."""
         held = self.held_rows(share)
         return self.subset(~held), self.subset(held)

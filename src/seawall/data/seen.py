@@ -42,12 +42,12 @@ class SeenImages:
     sketches: Tensor  # each image's brightness on a coarse grid; NaN in a run from before version 2
 
     @classmethod
-    def of(cls, splits: Iterable[ImageSet]) -> "SeenImages":
+    def of(cls, splits: Iterable[ImageSet]) -> SeenImages:
         fingerprints, sketches = zip(*((part.fingerprints(), _sketch(part)) for part in splits), strict=True)
         return cls(torch.cat(fingerprints), torch.cat(sketches))
 
     @classmethod
-    def read(cls, path: Path) -> "SeenImages":
+    def read(cls, path: Path) -> SeenImages:
         tensors, note = storage.read_tensors(path)
         FORMAT.decode(note, path)
         fingerprints = tensors.get("fingerprints", torch.empty(0))
@@ -67,7 +67,7 @@ class SeenImages:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SeenImages) and torch.equal(self.fingerprints, other.fingerprints)
 
-    def including(self, other: "SeenImages | None") -> "SeenImages":
+    def including(self, other: SeenImages | None) -> SeenImages:
         """With those that a backbone saw."""
         if other is None:
             return self

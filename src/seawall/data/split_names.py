@@ -2,9 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from typing import TypeVar
-
-T = TypeVar("T")
 
 # "evaluation" is the test split of some sets, and the validation split of others.
 SPLIT_WORDS = {
@@ -22,7 +19,7 @@ def splits_named(name: str) -> list[str]:
     return [SPLIT_WORDS[stem] for stem in stems if stem in SPLIT_WORDS]
 
 
-def settle_evaluation(found: Mapping[str, T]) -> dict[str, T]:
+def settle_evaluation[T](found: Mapping[str, T]) -> dict[str, T]:
     """An evaluation split serves as the test split, or else as the validation split, where that one is missing."""
     settled = {split: place for split, place in found.items() if split != "evaluation"}
     missing = [split for split in ("test", "validation") if split not in found]

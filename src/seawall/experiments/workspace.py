@@ -51,9 +51,9 @@ class ModelSpec:
     recipe: str
     settings: Mapping[str, Any] = field(default_factory=dict)
     paper: bool = False
-    backbone: "ModelSpec | None" = None
+    backbone: ModelSpec | None = None
 
-    def with_settings(self, **settings: Any) -> "ModelSpec":
+    def with_settings(self, **settings: Any) -> ModelSpec:
         return replace(self, settings={**self.settings, **settings})
 
 

@@ -41,7 +41,7 @@ class CallOptions:
 
 
 @contextmanager
-def adapted(model: Model, images: ImageSet, options: CallOptions, seed: int) -> Iterator["ModelAdapter"]:
+def adapted(model: Model, images: ImageSet, options: CallOptions, seed: int) -> Iterator[ModelAdapter]:
     """An adapter for images like these. On leaving, the model and the global random state are as they were."""
     with torch.inference_mode(False), torch.no_grad(), seeded(seed), ModelGuard() as guard:
         probes = probe_images(images.shape).to(images.batch(slice(1))[0].dtype)
@@ -137,7 +137,7 @@ class ModelAdapter:
         self.batch_size, self.halvings = max(1, self.batch_size // 2), self.halvings + 1
         return self.halvings <= MOST_HALVINGS
 
-    def for_model(self, model: Model, role: str) -> "ModelAdapter":
+    def for_model(self, model: Model, role: str) -> ModelAdapter:
         """An adapter for another model on the same images, which shares this one's pass counter."""
         options = replace(self.options, output=None, device=self.device, scores=None)
         layouts = list(dict.fromkeys((self.call.layout, "NCHW")))

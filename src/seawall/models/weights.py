@@ -24,7 +24,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         return storage.read_tensors(path)[0]
     try:
         stored: Any = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError, struct.error):
+    except pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError, struct.error:
         raise InputError(
             f"{path} is not a whole file of plain weights. It may be cut off, a web page, or a pickled model, which "
             "could run code and is never loaded. Save a model's weights with torch.save(model.state_dict(), path)."

@@ -55,7 +55,7 @@ class Ensemble(nn.Module):
                 return outputs
         return torch.stack([member(pixels) for member in members])
 
-    def as_one_member(self, stack: "Stack", numbers: Sequence[int]) -> tuple[nn.Module, int]:
+    def as_one_member(self, stack: Stack, numbers: Sequence[int]) -> tuple[nn.Module, int]:
         """What an objective sees in place of these stacked members, and by how much each one's labels are shifted.
 
         Args:

@@ -28,14 +28,14 @@ class Objective(NamedTuple):
     weights: Tensor  # (variables, batch)
     bias: Tensor  # (batch,)
 
-    def select(self, which: Tensor) -> "Objective":
+    def select(self, which: Tensor) -> Objective:
         return Objective(self.weights.index_select(1, which), self.bias[which])
 
-    def repeat(self, count: int) -> "Objective":
+    def repeat(self, count: int) -> Objective:
         """Of one function."""
         return Objective(self.weights.expand(-1, count), self.bias.expand(count))
 
-    def float(self) -> "Objective":
+    def float(self) -> Objective:
         return Objective(self.weights.float(), self.bias.float())
 
 
@@ -49,7 +49,7 @@ class Layer:
     bias: Tensor
     slack: Tensor
 
-    def float(self) -> "Layer":
+    def float(self) -> Layer:
         return Layer(self.units, self.weights.float(), self.transposed.float(), self.bias.float(), self.slack.float())
 
 
@@ -64,7 +64,7 @@ class ReducedNetwork:
     is_relu: Tensor  # 1.0 or 0.0
 
     @staticmethod
-    def of_pixels(image: Tensor, threat: Threat) -> "ReducedNetwork":
+    def of_pixels(image: Tensor, threat: Threat) -> ReducedNetwork:
         none = image.new_zeros(0, 1)
         return ReducedNetwork(image, threat, (), Interval(none, none), Lines(none, none, none, none), none)
 
@@ -98,7 +98,7 @@ class ReducedNetwork:
         return min(max(values // (self.pixels + self.units) // 16, 1), values // 2**14) * 16
 
     @cached_property
-    def single(self) -> "ReducedNetwork":
+    def single(self) -> ReducedNetwork:
         """In float32, for searching. Nothing is proved with it."""
         return replace(
             self,
@@ -111,7 +111,7 @@ class ReducedNetwork:
 
     def with_layer(
         self, *, weights: Sparse, bias: Tensor, slack: Tensor, inputs: Interval, lines: Lines, is_relu: Tensor
-    ) -> "ReducedNetwork":
+    ) -> ReducedNetwork:
         def joined(old: Tensor, new: Tensor) -> Tensor:
             return torch.cat([old, new[:, None]])
 
@@ -120,8 +120,8 @@ class ReducedNetwork:
         return replace(
             self,
             layers=(*self.layers, Layer(units, matrix, transposed, bias, slack)),
-            inputs=Interval(*map(joined, self.inputs, inputs)),
-            lines=Lines(*map(joined, self.lines, lines)),
+            inputs=Interval(*map(joined, self.inputs, inputs, strict=True)),
+            lines=Lines(*map(joined, self.lines, lines, strict=True)),
             is_relu=joined(self.is_relu, is_relu),
         )
 

@@ -19,12 +19,12 @@ class Sparse:
     values: Tensor
 
     @staticmethod
-    def of(dense: Tensor) -> "Sparse":
+    def of(dense: Tensor) -> Sparse:
         rows, columns = dense.nonzero(as_tuple=True)
         return Sparse(_starts(rows.bincount(minlength=len(dense))), columns, dense[rows, columns])
 
     @staticmethod
-    def stack(parts: Sequence["Sparse"]) -> "Sparse":
+    def stack(parts: Sequence[Sparse]) -> Sparse:
         return Sparse(
             starts=_starts(torch.cat([part.starts.diff() for part in parts])),
             columns=torch.cat([part.columns for part in parts]),
@@ -34,7 +34,7 @@ class Sparse:
     def numel(self) -> int:
         return len(self.values)
 
-    def float(self) -> "Sparse":
+    def float(self) -> Sparse:
         return replace(self, values=self.values.float())
 
     def __matmul__(self, dense: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ class Section:
     """How to show one entry of a result's `details`. The template gets it as `details`, and the PNGs as `plots`."""
 
     template: Path
-    draw: Callable[[Any], Mapping[str, "Figure"]]
+    draw: Callable[[Any], Mapping[str, Figure]]
 
 
 # From a key of a result's `details` to the section that shows it, if there is one.

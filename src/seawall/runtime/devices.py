@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from seawall.runtime.errors import InputError, TrainingError
 
-T = TypeVar("T")
 Device = str | torch.device | None
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
@@ -84,7 +83,7 @@ def is_plain(pixels: Tensor) -> bool:
     return type(pixels) is Tensor and pixels.is_cpu and pixels.ndim == 4 and pixels.dtype == torch.float32
 
 
-def within_memory(job: Callable[[], T], shrink: Callable[[], bool]) -> T:
+def within_memory[T](job: Callable[[], T], shrink: Callable[[], bool]) -> T:
     """Try the job again for as long as the device runs out of memory and `shrink` can make it smaller."""
     while True:
         try:
@@ -95,7 +94,7 @@ def within_memory(job: Callable[[], T], shrink: Callable[[], bool]) -> T:
         torch.cuda.empty_cache()
 
 
-def in_batches_of(size: int, job: Callable[[int], T]) -> T:
+def in_batches_of[T](size: int, job: Callable[[int], T]) -> T:
     """Give the job this batch size, or the largest half of it that fits."""
     sizes = [size >> halvings for halvings in range(size.bit_length())]
     return within_memory(lambda: job(sizes[0]), lambda: sizes.pop(0) > 1)

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from importlib import import_module
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 MOST_LISTED = 50
 
 
@@ -26,7 +25,7 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> InputError:
     return InputError(f"Unknown {kind} '{name}'.{hint} Choose from: {listed}.")
 
 
-def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
+def look_up[T](kind: str, name: str, table: Mapping[str, T]) -> T:
     if name not in table:
         raise unknown(kind, name, table)
     return table[name]

@@ -10,14 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, multiprocessing
 
 from seawall.runtime.errors import InputError, TrainingError
-
-T = TypeVar("T")
 
 # A rank may wait long for a slower one. A dead rank is noticed at once, by its closed connection.
 PATIENCE = timedelta(days=1)
@@ -41,13 +39,13 @@ class Ranks:
     def mine(self, count: int) -> range:
         return range(self.rank, count, self.size)
 
-    def share(self, value: T, owner: int = 0) -> T:
+    def share[T](self, value: T, owner: int = 0) -> T:
         box = [value]
         if self.size > 1:
             distributed.broadcast_object_list(box, owner)
         return box[0]
 
-    def decide(self, job: Callable[[], T]) -> T:
+    def decide[T](self, job: Callable[[], T]) -> T:
         """The first rank does the job, and all get its result or its error."""
         outcome: Any = None
         if self.first:
@@ -64,7 +62,7 @@ class Ranks:
             distributed.all_reduce(values)
         return values
 
-    def in_order(self, count: int, job: Callable[[int], T]) -> Iterator[T]:
+    def in_order[T](self, count: int, job: Callable[[int], T]) -> Iterator[T]:
         """Share out the jobs. Every rank gets every result."""
         if self.size == 1:
             yield from map(job, range(count))

@@ -4,13 +4,12 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import cattrs
 
 from seawall.runtime.errors import InputError
 
-T = TypeVar("T")
 Fields = dict[str, Any]
 
 MOST_FAULTS_SHOWN = 3
@@ -26,7 +25,7 @@ JSON_KINDS = {
 
 
 @dataclass(frozen=True)
-class Format(Generic[T]):
+class Format[T]:
     """Every field of `record` must be stored, even one with a default: a migration adds what an older version lacks."""
 
     name: str

@@ -25,7 +25,7 @@ def parse_eps(eps: Eps) -> float:
     try:
         above, slash, below = eps.partition("/") if isinstance(eps, str) else (eps, "", "")
         value = float(above) / (float(below) if slash else 1)
-    except (TypeError, ValueError, ZeroDivisionError, OverflowError):
+    except TypeError, ValueError, ZeroDivisionError, OverflowError:
         raise InputError(f"eps must be a number or a fraction such as 8/255, not {eps!r}.") from None
     if not 0 <= value < float("inf"):
         raise InputError(f"eps must be finite and not negative, not {eps}.")

@@ -47,7 +47,7 @@ class Threat(ABC):
         """An 8-bit image near `point`. It is allowed whenever `origin` is an 8-bit image."""
 
     @abstractmethod
-    def whole_box(self, pixels: int) -> "Threat":
+    def whole_box(self, pixels: int) -> Threat:
         """The threat that reaches every image of this many pixels."""
 
     @abstractmethod
@@ -98,5 +98,5 @@ class Threat(ABC):
         """Each point that is allowed, and the origin in place of any other."""
         return where_rows(self.contains(origin, point), point, origin)
 
-    def scaled(self, factor: float) -> "Threat":
+    def scaled(self, factor: float) -> Threat:
         return type(self)(self.eps * factor)

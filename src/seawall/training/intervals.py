@@ -30,7 +30,7 @@ class Box(NamedTuple):
     radius: Tensor
 
     @classmethod
-    def between(cls, lower: Tensor, upper: Tensor) -> "Box":
+    def between(cls, lower: Tensor, upper: Tensor) -> Box:
         centre = lower.lerp(upper, 0.5)
         return cls(centre, upper - centre)
 

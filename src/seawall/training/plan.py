@@ -17,7 +17,7 @@ class BackboneRecord:
     classes: int
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-    run: "Plan | None" = None
+    run: Plan | None = None
 
     @property
     def needs_code(self) -> bool:
@@ -39,7 +39,7 @@ class Plan:
     # What the user must give again to load the run: "recipe", "network" or "backbone".
     needs: tuple[str, ...] = ()
 
-    def differences(self, stored: "Plan") -> list[str]:
+    def differences(self, stored: Plan) -> list[str]:
         """What makes a stored run another than this one, in a user's words."""
         same = {
             "recipe": self.name == stored.name,

@@ -4,15 +4,13 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import cattrs
 
 from seawall.runtime.errors import InputError
 from seawall.threats.catalogue import make_threat
 from seawall.threats.threat import Threat
-
-T = TypeVar("T")
 
 # Keys of a field's metadata: the setting's key, where it is not the field's name; and a value that no user sets.
 KEY, DERIVED = "key", "derived"
@@ -63,7 +61,7 @@ def threat_of(part: Any) -> Threat | None:
     return None
 
 
-def with_settings(part: T, settings: Mapping[str, Any]) -> T:
+def with_settings[T](part: T, settings: Mapping[str, Any]) -> T:
     """A copy with those of the settings that it has. A value may be text, as typed on a command line."""
     changes: dict[str, Any] = {}
     for key, field, value in _fields(part):
@@ -90,7 +88,7 @@ def convert(key: str, given: Any, kind: Any) -> Any:
         converted = cattrs.structure(value, kind)
         if not _is_plain(converted) or (kind in (int, bool) and converted != value):
             raise ValueError
-    except (ValueError, TypeError, OverflowError, cattrs.BaseValidationError):
+    except ValueError, TypeError, OverflowError, cattrs.BaseValidationError:
         wanted = KINDS_OF_VALUE.get(kind, "a list in square brackets, like the default")
         raise InputError(f"{key} must be {wanted}, not {given!r}.") from None
     return converted

@@ -53,7 +53,7 @@ def run_outside(
 
         return context.recorded(f"{name} on {len(origin)}", work)["points"]
 
-    return torch.cat(list(map(one_call, rows.origin.split(size), rows.labels.split(size))))
+    return torch.cat(list(map(one_call, rows.origin.split(size), rows.labels.split(size), strict=True)))
 
 
 def name_attacks(attacks: Sequence[OutsideAttack]) -> dict[str, OutsideAttack]:

@@ -40,13 +40,13 @@ class Weights(NamedTuple):
     precision: Tensor
 
     @classmethod
-    def prior(cls, guides: int) -> "Weights":
+    def prior(cls, guides: int) -> Weights:
         entries = [(slope, SLOPE_SPREAD) for slope in SLOPES.values()]
         entries += [(0, MODEL_SPREAD), *((odds, MOVE_SPREAD) for odds in MOVE_ODDS), *[(0, GUIDE_SPREAD)] * guides]
         mean, spread = torch.tensor(entries, dtype=torch.double).T
         return cls(mean, torch.diag(spread**-2))
 
-    def given(self, features: Tensor, broke: Tensor) -> "Weights":
+    def given(self, features: Tensor, broke: Tensor) -> Weights:
         """Bayes' rule in Laplace's approximation, so earlier attempts need not be kept."""
         mean = self.mean
         for _ in range(NEWTON_STEPS):

@@ -53,7 +53,7 @@ class Move:
         outcome = context.run(move.attack, guide, images, targets, best if self.start is Start.BEST else None)
         return SETTLE.run(context, guide, images, targets, outcome.point) if self.overshoot else outcome
 
-    def _varied(self, generator: torch.Generator) -> "Move":
+    def _varied(self, generator: torch.Generator) -> Move:
         size, blur = (VARIATION * torch.randn(2, generator=generator)).exp().tolist()
         return replace(self, size=size * self.size, blur=blur * self.blur)
 

@@ -29,7 +29,7 @@ class Slope:
     def flat(self) -> Tensor:
         return (self.gradient.flatten(1) == 0).all(1)
 
-    def agreement(self, other: "Slope") -> Tensor:
+    def agreement(self, other: Slope) -> Tensor:
         """The cosine between the two gradients, in each of the rows that both have."""
         count = min(len(self.gradient), len(other.gradient))
         return (unit(self.gradient[:count]) * unit(other.gradient[:count])).flatten(1).sum(1)

@@ -52,7 +52,7 @@ class ECOC(Ensemble):
         code = check_code(code)
         if not networks or code.shape[1] % len(networks):
             raise InputError(f"{len(networks)} networks cannot share {code.shape[1]} bits equally.")
-        members = map(Member, networks, code.chunk(len(networks), dim=1))
+        members = map(Member, networks, code.chunk(len(networks), dim=1), strict=True)
         super().__init__(members, alike, one_output_each=len(networks) == code.shape[1])
 
     @property
