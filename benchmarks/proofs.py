@@ -1,96 +1,96 @@
-"""The prover alone, on one core: what the cheap bounds cost and prove, and what the search proves or breaks in time.
+"""Proofs through the public audit, on one thread: what they prove and break, and what they cost by default.
 
-Times are the process's CPU time. A case's `autoattack_robust` is used only to check that no broken image is proved.
+A case's `autoattack_robust` is used only to check that no broken image is proved.
 """
 
 import argparse
 import importlib
+import statistics
 import sys
-import time
 from pathlib import Path
 
 import torch
-from measuring import machine
+from measuring import machine, timed
 
-from seawall.proofs.prover import Prover, Seconds
+import seawall
+from seawall.auditing.proving import BRANCHING, FROM_BRANCHES
 from seawall.report.tables import Table
-from seawall.threats.catalogue import make_threat
 
 # The images on which alpha-beta-CROWN was run.
 COUNTS = {"cifar_cnn_a_adv": 100, "mnist_cnn_a_adv": 40}
-BATCH_SIZE = 64
 
 
-def cpu_timed(job, *arguments, **options):
-    started = time.process_time()
-    return job(*arguments, **options), time.process_time() - started
+def proved_table(cases, options) -> Table:
+    rows = []
+    for name in options.only or COUNTS:
+        case, some = cases[name], slice(options.images or COUNTS.get(name))
+        for seconds in options.prove:
+            data = case.x[some], case.y[some]
+            result = seawall.audit(case.model, data, case.eps, case.norm, prove=seconds, progress=False)
+            assert not (result.certified & ~case.autoattack_robust[some]).any(), "a false proof"
+            point = result.curve[-1]
+            rows.append(
+                [name, *(f"{x:.0f}" for x in (result.images, seconds, point.proved, point.open, result.seconds))]
+            )
+            print(*rows[-1], flush=True)
+    return Table(("model", "images", "prove", "proved", "open", "seconds"), rows)
 
 
-def cheap_row(case) -> list[str]:
-    """The default call on all of a case's images, as an audit makes it. Its time includes any export."""
-    case.model(case.x[:BATCH_SIZE])
-    scores, one_pass = cpu_timed(lambda: torch.cat([case.model(batch) for batch in case.x.split(BATCH_SIZE)]))
-    prover, first = cpu_timed(Prover, case.model, case.x, batch_size=BATCH_SIZE)
-    wanted = (scores.argmax(1) == case.y)[:, None].expand_as(scores)
-    pairs, seconds = cpu_timed(prover.bound, case.x, case.y, make_threat(case.norm, case.eps), wanted)
-    proved = pairs.sum(1) == prover.classes - 1
-    assert not (proved & ~case.autoattack_robust).any(), "a false proof"
-    cost = first + seconds
-    return [case.name, str(len(case.y)), str(int(proved.sum())), f"{cost:.2f}", f"{cost / one_pass:.0f}"]
+def hard_table(case, data, options) -> Table:
+    rows = []
+    for seconds in options.prove:
+        result = seawall.audit(case.model, data, case.eps, effort="thorough", prove=seconds, progress=False)
+        assert not result.certified.any(), "a false proof"
+        by_branches = sum(stage.broke for stage in result.stages if stage.name in (BRANCHING, FROM_BRANCHES))
+        rows.append([f"{x:.0f}" for x in (seconds, result.broken.sum(), by_branches, result.seconds)])
+    return Table(("prove", f"broken of {len(data[1])}", "of those, from branches", "seconds"), rows)
 
 
-def search_row(name, case, images, labels, robust, limits: list[float]) -> list[str]:
-    """The clock only ever stops a search, so one run at the longest limit tells what the shorter ones give."""
-    prover, threat = Prover(case.model, images, batch_size=BATCH_SIZE), make_threat(case.norm, case.eps)
-    prover.search(images[0], int(labels[0]), threat, Seconds(1e-9))  # the export is no part of an image's time
-    proofs, breaks, total = [], [], 0.0
-    correct = (case.model(images).argmax(1) == labels).nonzero()[:, 0].tolist()
-    for row in correct:
-        limit = Seconds(max(limits), clock=time.process_time)
-        result, seconds = cpu_timed(prover.search, images[row], int(labels[row]), threat, limit)
-        outcome = "open"
-        if result.proved.sum() == prover.classes - 1:
-            assert robust[row], "a false proof"
-            outcome, proofs = "proved", [*proofs, seconds]
-        elif result.counterexample is not None:
-            outcome, breaks = "broken", [*breaks, seconds]
-        total += seconds
-        print(f"{name} {row}: {outcome}, {seconds:.1f} s, {result.branches} branches", flush=True)
-    cells = [f"{sum(s <= limit for s in proofs)}; {sum(s <= limit for s in breaks)}" for limit in limits]
-    return [name, str(len(labels)), str(len(correct)), *cells, f"{total:.0f}"]
+def cost_table(options) -> Table:
+    """The audits take turns. The first, which alone pays for importing `torch.export`, is also shown apart."""
+    model, rows = seawall.load(options.model, weights=options.weights), []
+
+    def audit(proofs: bool):
+        return timed(
+            lambda: seawall.audit(model, options.data, options.eps, n=options.images, proofs=proofs, progress=False)
+        )
+
+    seawall.audit(model, options.data, options.eps, n=2, proofs=False, progress=False)
+    turns = [(audit(True), audit(False)) for _ in range(options.rounds)]
+    for name, runs in zip(("with proofs", "without"), zip(*turns, strict=True), strict=True):
+        result, seconds = runs[0][0], [each for _, each in runs]
+        counts = result.images, result.curve[-1].proved, int(result.robust.sum()), result.passes
+        rows.append([name, *map(str, counts), f"{seconds[0]:.2f}", f"{statistics.median(seconds):.2f}"])
+    return Table(("audit", "images", "proved", "not broken", "passes", "first seconds", "median seconds"), rows)
 
 
-@torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--cases", type=Path, required=True, help="a folder whose cases.py has cases(), as for audit.py"
-    )
-    parser.add_argument("--only", nargs="*", help="the names of the cases to run; 'hard' is cases.hard_images()")
-    parser.add_argument("--images", type=int, default=20, help="how many to search on, where the peer was not run")
-    parser.add_argument("--seconds", type=float, nargs="*", default=[1, 4, 20], help="the search's limits, if any")
+    parser.add_argument("table", choices=["proved", "hard", "cost"])
+    parser.add_argument("--images", type=int, help="how many to audit")
+    outside = parser.add_argument_group("for proved and hard")
+    outside.add_argument("--cases", type=Path, help="a folder whose cases.py has cases() and hard_images()")
+    outside.add_argument("--only", nargs="*", help="the names of the cases to prove")
+    outside.add_argument("--prove", type=float, nargs="*", default=[0, 4, 20], help="the limits of the search")
+    own = parser.add_argument_group("for cost")
+    for name in "--model", "--weights", "--data", "--eps":
+        own.add_argument(name, help="as for seawall audit")
+    own.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
     torch.set_num_threads(1)
-    sys.path.insert(0, str(options.cases))
-    outside = importlib.import_module("cases")
-    cases = {case.name: case for case in outside.cases()}
-    names = options.only or [*cases, "hard"]
     print(machine(), flush=True)
-    rows = [cheap_row(cases[name]) for name in names if name in cases]
-    print(Table(("model", "images", "proved", "seconds", "as passes for an image"), rows).markdown(), flush=True)
-
-    rows = []
-    for name in names if options.seconds else ():
-        if name == "hard":
-            case, (images, labels) = cases["mnist_cnn_a_adv"], outside.hard_images()
-            robust = torch.zeros(len(labels), dtype=torch.bool)
+    if options.table == "cost":
+        table = cost_table(options)
+    else:
+        sys.path.insert(0, str(options.cases))
+        module = importlib.import_module("cases")
+        cases = {case.name: case for case in module.cases()}
+        if options.table == "hard":
+            table = hard_table(cases["mnist_cnn_a_adv"], module.hard_images(), options)
         else:
-            case, count = cases[name], COUNTS.get(name, options.images)
-            images, labels, robust = case.x[:count], case.y[:count], case.autoattack_robust[:count]
-        rows.append(search_row(name, case, images, labels, robust, options.seconds))
-    limits = (f"proved; broken in {limit:g} s" for limit in options.seconds)
-    print(Table(("model", "images", "correct", *limits, "seconds in all"), rows).markdown())
+            table = proved_table(cases, options)
+    print(table.markdown())
 
 
 if __name__ == "__main__":
