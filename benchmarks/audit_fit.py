@@ -14,6 +14,9 @@ from seawall.auditing.search.moves import MOVES
 
 RECORDING = Effort(targets=9, least_passes=150, most_passes=300, passes_per_break=10_000)
 VALIDATION_IMAGES, ITERATIONS = 500, 8
+# How far the moves' log odds may be expected to lie from their mean. Without it, a move that happened to break nothing
+# would get odds of minus infinity.
+ODDS_SPREAD = 0.7
 
 Trace = tuple[Tensor, Tensor]  # the features of each attempt, and whether it broke its pair
 
@@ -50,8 +53,10 @@ def fit(traces: list[Trace]) -> Tensor:
     fitted = torch.arange(len(start))
     fitted = fitted[fitted != len(SLOPES)]  # the model's odds would only shift every move's
     values = start[fitted]
+    shrinkage = torch.block_diag(torch.zeros(len(SLOPES), len(SLOPES)), torch.eye(len(MOVES)) - 1 / len(MOVES))
+    shrinkage = shrinkage.double() / ODDS_SPREAD**2
     for _ in range(ITERATIONS):
-        gradient, curvature = 0, 0
+        gradient, curvature = -shrinkage @ values, shrinkage.clone()
         for features, broke in traces:
             prior = Weights.prior(guides=features.shape[1] - len(start))
             prior.mean[fitted] = values

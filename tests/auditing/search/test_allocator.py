@@ -15,7 +15,7 @@ from seawall.attacks.engine import Outcome
 from seawall.auditing.search.allocator import EXPLORATION, Allocator
 from seawall.auditing.search.effort import Effort
 from seawall.auditing.search.forecast import Weights
-from seawall.auditing.search.moves import FIRST_STEP, MOVES, SMALL_RESTARTS, Move
+from seawall.auditing.search.moves import FIRST_STEP, MOVES, Move
 from seawall.auditing.unmasking.diagnosis import own_guide
 from seawall.data.sources import load_test
 from seawall.nets import compact
@@ -136,7 +136,12 @@ def test_the_search_goes_on_while_breaks_are_cheap_and_stops_where_none_is_left(
 
 def test_the_nearest_misses_are_restarted_before_the_search_stops():
     _, result = allocated(linear_case(count=300), least_passes=0, passes_per_break=0)
-    assert any(stage.name == SMALL_RESTARTS.name and stage.passes for stage in result.stages)
+    assert {"restarts with small steps", "from outside the threat"} <= {s.name for s in result.stages if s.passes}
+
+
+def test_only_a_thorough_search_ends_with_one_that_needs_no_gradient(buried):
+    for effort in "standard", "thorough":
+        assert any(stage.name == "black-box search" for stage in buried(effort=effort).stages) == (effort == "thorough")
 
 
 def test_a_target_that_a_proof_excludes_is_not_attacked(case):

@@ -10,8 +10,9 @@ from seawall.auditing.guide import Guide
 from seawall.auditing.search.effort import Effort
 from seawall.auditing.search.forecast import Choice, Forecast
 from seawall.auditing.search.guide_trial import try_guides
-from seawall.auditing.search.moves import FIRST_STEP, MOVES, SMALL_RESTARTS, UNTARGETED, Start
+from seawall.auditing.search.moves import FIRST_STEP, MOVES, UNTARGETED, Start
 from seawall.auditing.search.pairs import Pairs
+from seawall.auditing.unmasking.black_box import search_near_misses
 
 # A round is one move with one guide on a batch of pairs. Smaller batches cost more time than they save passes.
 FEWEST_ROWS = 12
@@ -21,8 +22,8 @@ ROUND_SHARE, RATE_SHARE = 0.1, 0.25
 EXPLORATION_SHARE = 0.12
 EXPLORATION = "exploration"
 MOST_COPIES = 3
-# The search does not stop before this share has gone to restarts of the nearest misses, which teach it too little.
-RESTART_SHARE = 0.08
+# The search does not stop before each closing move has had this share. Their breaks are too rare to learn from.
+CLOSING_SHARE = 0.08
 RESTARTS = torch.tensor([[move.start is Start.RANDOM] for move in MOVES])
 
 
@@ -38,6 +39,8 @@ def allocate(context: AttackContext, guides: Sequence[Guide], effort: Effort) ->
         wins = try_guides(context, guides)
     if context.is_open.any() and not context.out_of_time():
         Allocator(context, wins, effort).run()
+    if effort.queries:
+        search_near_misses(context, guides[0], effort.queries)
     return list(wins)
 
 
@@ -54,6 +57,7 @@ class Allocator:
         self.wins = torch.tensor(list(guide_wins.values()))
         self.forecast = Forecast(self.pairs, self.wins)
         self.explored = {number: 0 for number, move in enumerate(MOVES) if move.explores}
+        self.chosen = torch.zeros(len(MOVES))  # the passes of each move, outside exploration
 
     @property
     def spent(self) -> float:
@@ -69,11 +73,16 @@ class Allocator:
             choice = self._likeliest(rates)
             rate = rates[choice.rows[:FEWEST_ROWS], choice.move, choice.guide].mean()
             if self.spent >= self.least_passes and rate * self.effort.passes_per_break < 1:
-                move = MOVES.index(SMALL_RESTARTS)
-                if self.forecast.tries[:, move].sum() * SMALL_RESTARTS.passes >= RESTART_SHARE * self.spent:
+                owed = self._owed()
+                if not owed.any():
                     return
-                choice = self._likeliest(rates * (torch.arange(len(MOVES)) == move)[:, None])
+                choice = self._likeliest(rates * owed[:, None])
             self._play(choice, MOVES[choice.move].name)
+            self.chosen[choice.move] += len(choice.rows) * MOVES[choice.move].passes
+
+    def _owed(self) -> Tensor:
+        """Whether each move must still be tried on the nearest misses."""
+        return torch.tensor([move.closes for move in MOVES]) & (self.chosen < CLOSING_SHARE * self.spent)
 
     def _rates(self) -> Tensor:
         """Zero where a try would be of no use. Single precision keeps rounding in the forecast from ordering ties."""

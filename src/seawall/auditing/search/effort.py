@@ -11,6 +11,7 @@ class Effort:
     least_passes: int  # spent even where no break is expected
     most_passes: int
     passes_per_break: float  # between the two, the search stops once a break is expected to cost more than this
+    queries: int = 0  # of a last search without gradients, on each of the nearest misses
 
     @property
     def usual_passes(self) -> int:
@@ -19,7 +20,7 @@ class Effort:
 
 
 EFFORTS = {
-    "quick": Effort(targets=5, least_passes=25, most_passes=120, passes_per_break=1_000),
+    "quick": Effort(targets=4, least_passes=18, most_passes=120, passes_per_break=1_000),
     "standard": Effort(targets=9, least_passes=52, most_passes=300, passes_per_break=9_000),
-    "thorough": Effort(targets=14, least_passes=400, most_passes=1_500, passes_per_break=300_000),
+    "thorough": Effort(targets=14, least_passes=400, most_passes=1_500, passes_per_break=300_000, queries=1_200),
 }

@@ -10,16 +10,16 @@ from seawall.auditing.search.pairs import Pairs
 
 # The weights at the start of an audit, as `benchmarks/audit_fit.py` prints them.
 SLOPES = {
-    "gap": -0.67,
-    "log gap": -1.3,
-    "progress": 0.68,
-    "last gain": 0.33,
-    "passes": -1.23,
+    "gap": -1.13,
+    "log gap": -1.34,
+    "progress": 0.73,
+    "last gain": 0.4,
+    "passes": -1.57,
     "log gap, if the move continues": -0.51,
     "tries": -1.27,
-    "guide's wins": 1.17,
+    "guide's wins": 1.09,
 }
-MOVE_ODDS = -4.6, -3.7, -6.3, -5.3, -5.2, -5.1, -5.8, -4.1
+MOVE_ODDS = -5.5, -6.0, -6.8, -5.5, -6.1, -6.5, -6.1, -5.4
 # How far one audit's weights may be expected to lie from those, as standard deviations.
 SLOPE_SPREAD, MODEL_SPREAD, MOVE_SPREAD, GUIDE_SPREAD = 0.2, 1.3, 0.4, 0.7
 NEWTON_STEPS = 10

@@ -34,6 +34,7 @@ class Move:
     blur: float = 1.5  # at the first step, under a blurred guide
     overshoot: float = 0.0  # if given, the steps begin in a threat this many times as large
     explores: bool = False  # it can move a score that is flat around the image
+    closes: bool = False  # it ends at varied points, so the nearest misses get it before the search stops
 
     @property
     def attack(self) -> Attack:
@@ -62,16 +63,16 @@ UNTARGETED = Move("untargeted margin", Start.CLEAN, steps=4)
 FIRST_STEP = Move("one step at each target", Start.CLEAN, steps=1)
 # Only the last point of an overshooting attack is inside the threat, so these steps follow it.
 SETTLE = Move("settle", Start.BEST, steps=4, size=0.5, blur=0.2)
-# These end at the most varied points, which is what a near miss needs.
-SMALL_RESTARTS = Move("restarts with small steps", Start.RANDOM, steps=20, size=0.6, blur=0.8)
 
 MOVES = (
     Move("wide blur", Start.CLEAN, steps=6, blur=4.0, explores=True),
-    Move("from outside the threat", Start.RANDOM, steps=8, size=3.0, blur=3.0, overshoot=2.0, explores=True),
+    Move(
+        "from outside the threat", Start.RANDOM, steps=8, size=3.0, blur=3.0, overshoot=2.0, explores=True, closes=True
+    ),
     Move("a few more steps", Start.BEST, steps=3),
     Move("more steps", Start.BEST, steps=10, size=1.0),
     Move("small steps", Start.BEST, steps=15, size=0.5, blur=0.2),
     Move("restarts", Start.RANDOM, steps=20, blur=2.0),
-    SMALL_RESTARTS,
+    Move("restarts with small steps", Start.RANDOM, steps=20, size=0.6, blur=0.8, closes=True),
     Move("long restarts", Start.RANDOM, steps=60, size=1.0),
 )

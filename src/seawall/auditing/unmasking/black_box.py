@@ -1,4 +1,4 @@
-"""The searches that need no gradient, for a model on which no guide can be trusted."""
+"""The searches that need no gradient: for near misses, and for a model on which no guide can be trusted."""
 
 from functools import partial
 
@@ -11,10 +11,12 @@ from seawall.attacks.label_only import QUERIES_PER_STEP, BoundaryWalk
 from seawall.attacks.random_search import Square
 from seawall.attacks.steps import Cosine
 from seawall.auditing.context import AttackContext
-from seawall.auditing.controls import blind_guide
+from seawall.auditing.controls import blind_guide, by_progress
 from seawall.auditing.guide import Guide
 from seawall.models.scores import predictions
 from seawall.runtime.rows import unit, where_rows
+
+NEAR_MISS_SHARE, FEWEST_NEAR_MISSES = 0.05, 4
 
 
 def search_scores(context: AttackContext, own: Guide, queries: int) -> None:
@@ -22,8 +24,22 @@ def search_scores(context: AttackContext, own: Guide, queries: int) -> None:
     guide, steps = blind_guide(context, own), queries // (2 * own.draws)
     with context.stage("black-box search"):
         context.run(Attack(losses.margin, Square(), steps), guide, context.open_images())
-        images = context.open_images()
-        context.run(Attack(losses.margin, Square(area=0.1), steps), guide, images, start=context.nearest.point[images])
+        _square_from_nearest(context, guide, context.open_images(), steps)
+
+
+def search_near_misses(context: AttackContext, own: Guide, queries: int) -> None:
+    """Square, from the points that came nearest to a break. It goes on for as long as it breaks images."""
+    with context.stage("black-box search"):
+        while context.is_unfinished():
+            images = by_progress(context)
+            images = images[-max(FEWEST_NEAR_MISSES, int(NEAR_MISS_SHARE * len(images))) :]
+            _square_from_nearest(context, blind_guide(context, own), images, queries // own.draws)
+            if context.is_open[images].all():
+                return
+
+
+def _square_from_nearest(context: AttackContext, guide: Guide, images: Tensor, steps: int) -> None:
+    context.run(Attack(losses.margin, Square(area=0.1), steps), guide, images, start=context.nearest.point[images])
 
 
 def search_labels(context: AttackContext, guide: Guide, queries: int) -> None:
