@@ -164,22 +164,27 @@ class ForProofs(Objective):
     Attributes:
         threat: The Linf threat that the bounds cover.
         loss_cap: No image's loss passes this, so the model spends little on images that it cannot prove.
+        centre_weight: The weight of a plain loss at the centre of the bounds, which still learns from those images.
     """
 
     threat: Threat
     loss_cap: float = 3.0
+    centre_weight: float = 0.3
 
     def __post_init__(self) -> None:
         require_positive(loss_cap=self.loss_cap)
+        if not self.centre_weight >= 0:
+            raise InputError("centre_weight must not be negative.")
         if not isinstance(self.threat, Linf):
             raise InputError("Training for proofs takes the Linf norm alone: intervals are too loose in any other.")
 
-    def capped(self, loss: Tensor, batch: Batch) -> Tensor:
-        """The generalised cross-entropy of Zhang and Sabuncu (2018). The cap comes in as eps grows.
+    def combined(self, worst: Tensor, central: Tensor, batch: Batch) -> Tensor:
+        """The two losses as one. The cap is that of Zhang and Sabuncu (2018), and comes in as eps grows.
 
         Args:
-            loss: A cross-entropy for each image.
+            worst: A cross-entropy for each image, at the worst scores that the bounds allow.
+            central: The same at the centre of the bounds.
             batch: The images.
         """
         cap = self.loss_cap / batch.strength
-        return -cap * torch.expm1(-loss / cap)
+        return self.centre_weight * central - cap * torch.expm1(-worst / cap)

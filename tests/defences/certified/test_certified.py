@@ -30,6 +30,17 @@ def test_a_users_folder_of_colour_photos(photos):
     assert seawall.audit(model, photos, "4/255", progress=False).certified_accuracy > 0.9
 
 
+@pytest.mark.parametrize("recipe", ["certified", "ecoc-certified"])
+def test_the_loss_at_the_centre_teaches_images_that_are_past_the_cap(recipe, sample):
+    def clean_accuracy(centre_weight):
+        settings = SHORT | {"width": 0.25, "eps_warmup": 0, "loss_cap": 0.01, "centre_weight": centre_weight}
+        settings |= {"bits": 8, "heads": 8} if recipe == "ecoc-certified" else {}
+        model = seawall.train(recipe, "sample", eps=0.02, epochs=0.5, settings=settings, progress=False)
+        return seawall.audit(model, sample, 0, progress=False).clean_accuracy
+
+    assert clean_accuracy(0.3) > clean_accuracy(0) + 0.1
+
+
 def test_shrinkage_leaves_the_weights_sparser():
     def spread(shrinkage):
         settings = SHORT | {"width": 0.2, "shrinkage": shrinkage}

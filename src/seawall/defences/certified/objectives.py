@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,5 +19,7 @@ class WorstCaseCrossEntropy(ForProofs):
         box, last = last_layer_inputs(learner, batch, self.threat)
         # Bounding a difference of two scores is tighter than bounding each.
         slopes = (last.weight - last.weight[batch.labels, None]).abs()
-        worst = last(box.centre) + (slopes @ box.radius[..., None])[..., 0]
-        yield self.capped(functional.cross_entropy(worst, batch.labels, reduction="none"), batch).mean()
+        central = last(box.centre)
+        worst = central + (slopes @ box.radius[..., None])[..., 0]
+        loss = partial(functional.cross_entropy, target=batch.labels, reduction="none")
+        yield self.combined(loss(worst), loss(central), batch).mean()

@@ -14,7 +14,7 @@ def certified(task: Task) -> Recipe:
     return Recipe(
         network="sparse-cnn",
         objective=WorstCaseCrossEntropy(task.threat()),
-        eps_warmup=0.3,
+        eps_warmup=0.5,
         schedule=SparseSchedule(task.epochs(60), 256, 0.02, muon_lr=0.03, weight_decay=0.02, shrinkage=0.2),
         augmentation=task.augmentation(),
     )

@@ -115,6 +115,7 @@ class WorstCaseBits(ForProofs):
     def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
         assert isinstance(learner, Member)
         box, last = last_layer_inputs(learner.network, batch, self.threat)
-        worst = last(box.centre) * learner.columns[batch.labels] - functional.linear(box.radius, last.weight.abs())
+        central = last(box.centre) * learner.columns[batch.labels]
+        worst = central - functional.linear(box.radius, last.weight.abs())
         # Under this logistic loss, the decoder's tanh of a bit is its expected value.
-        yield self.capped(functional.softplus(-2 * worst), batch).sum(1).mean()
+        yield self.combined(functional.softplus(-2 * worst), functional.softplus(-2 * central), batch).sum(1).mean()
