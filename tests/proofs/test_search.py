@@ -9,7 +9,7 @@ from tiny_networks import with_margin
 from torch import nn
 
 from seawall.proofs import branching, capture, crown
-from seawall.proofs.cheap import Allowance
+from seawall.proofs.cheap import CROWN_OVERHEAD, Allowance
 from seawall.proofs.crown import Reducer
 from seawall.proofs.intervals import interval_margins
 from seawall.proofs.lowering import lower
@@ -146,7 +146,7 @@ def test_crown_goes_on_while_it_proves_and_stops_soon_after(monkeypatch):
 
     images, runs, run = torch.tensor([0.3] * 30 + [0.49] * 30).view(-1, 1, 1, 1).expand(-1, 1, 2, 2), [], Reducer.run
     monkeypatch.setattr(Reducer, "run", lambda *given: runs.append(1) or run(*given))
-    allowance = Allowance(per_image=1, free_multiplications=0)
+    allowance = Allowance(per_image=1, free_multiplications=CROWN_OVERHEAD)
     proved = Prover(model, images, batch_size=4).bound(images, torch.zeros(60).long(), Linf(0.1), allowance=allowance)
     assert proved[:, 1].tolist() == [True] * 30 + [False] * 30
     assert len(runs) < 40

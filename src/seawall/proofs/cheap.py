@@ -23,6 +23,8 @@ INTERVAL_SHARE = 0.05
 INTERVAL_EARNINGS = 30 * INTERVAL_PASSES
 # After a proof, CROWN may spend this many times its cost on the next one.
 CROWN_EARNINGS = 5
+# In multiplications, what CROWN is charged for an image however small the model is. Python's own time dominates there.
+CROWN_OVERHEAD = 3 * 10**8
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def cheap_proofs(
 
     credit = passes
     for row in waiting[left[waiting].any(1)].tolist() if allowance.crown else ():
-        rivals, cost = left[row].nonzero()[:, 0], per_image
+        rivals, cost = left[row].nonzero()[:, 0], per_image + CROWN_OVERHEAD / one_pass
         reducer = Reducer(graph, images[row : row + 1].to(device, torch.float64), threat)
         if cost > credit or DOUBLE_PASSES * reducer.forecast() / one_pass > credit:
             return
