@@ -8,13 +8,17 @@ import importlib
 import statistics
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from measuring import machine, timed
 
 import seawall
 from seawall.auditing.proving import BRANCHING, FROM_BRANCHES
+from seawall.proofs.prover import Prover, Seconds
+from seawall.proofs.search import ImageSearch
 from seawall.report.tables import Table
+from seawall.threats.catalogue import make_threat
 
 # The images on which alpha-beta-CROWN was run.
 COUNTS = {"cifar_cnn_a_adv": 100, "mnist_cnn_a_adv": 40}
@@ -46,6 +50,15 @@ def hard_table(case, data, options) -> Table:
     return Table(("prove", f"broken of {len(data[1])}", "of those, from branches", "seconds"), rows)
 
 
+def check_soundness(case, data, seconds: float) -> None:
+    """With its own attack off, the prover has all its time to close a branch that holds a counterexample."""
+    prover, threat = Prover(case.model, case.x, batch_size=64), make_threat(case.norm, case.eps)
+    with mock.patch.object(ImageSearch, "_attack"):
+        found = [prover.search(x, int(y), threat, Seconds(seconds)) for x, y in zip(*data, strict=True)]
+    assert all(each.proved.sum() < prover.classes - 1 for each in found), "a false proof"
+    print(f"None of {len(found)} breakable images was proved, in {sum(each.branches for each in found):,} branches.")
+
+
 def cost_table(options) -> Table:
     """The audits take turns. The first, which alone pays for importing `torch.export`, is also shown apart."""
     model, rows = seawall.load(options.model, weights=options.weights), []
@@ -66,9 +79,9 @@ def cost_table(options) -> Table:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["proved", "hard", "cost"])
+    parser.add_argument("table", choices=["proved", "hard", "sound", "cost"])
     parser.add_argument("--images", type=int, help="how many to audit")
-    outside = parser.add_argument_group("for proved and hard")
+    outside = parser.add_argument_group("for proved, hard and sound")
     outside.add_argument("--cases", type=Path, help="a folder whose cases.py has cases() and hard_images()")
     outside.add_argument("--only", nargs="*", help="the names of the cases to prove")
     outside.add_argument("--prove", type=float, nargs="*", default=[0, 4, 20], help="the limits of the search")
@@ -86,6 +99,9 @@ def main():
         sys.path.insert(0, str(options.cases))
         module = importlib.import_module("cases")
         cases = {case.name: case for case in module.cases()}
+        if options.table == "sound":
+            check_soundness(cases["mnist_cnn_a_adv"], module.hard_images(), max(options.prove))
+            return
         if options.table == "hard":
             table = hard_table(cases["mnist_cnn_a_adv"], module.hard_images(), options)
         else:
