@@ -15,7 +15,7 @@ def certified(task: Task) -> Recipe:
         network="sparse-cnn",
         objective=WorstCaseCrossEntropy(task.threat()),
         eps_warmup=0.5,
-        schedule=SparseSchedule(task.epochs(60), 256, 0.02, muon_lr=0.03, weight_decay=0.02, shrinkage=0.2),
+        schedule=SparseSchedule(task.epochs(80), 256, 0.02, muon_lr=0.03, weight_decay=0.02, shrinkage=0.1),
         augmentation=task.augmentation(),
     )
 
