@@ -19,6 +19,8 @@ ROWS = {
     "ecoc-indadvt": ("ecoc-indadvt", {}),
     "trades": ("trades", {}),
     "pgd-at": ("pgd-at", {}),
+    "certified": ("certified", {}),
+    "ecoc-certified": ("ecoc-certified", {}),
     "sodef": ("sodef", {}),
     "sodef on trades": ("sodef", {"backbone": "trades"}),
     "odenet": ("odenet", {"epochs": 2}),
@@ -28,8 +30,8 @@ ROWS = {
     "simple": ("simple", {"epochs": 1}),
     "ensemble": ("ensemble", {"epochs": 0.3}),
 }
-# The full-width ensembles are slow to attack. The recommended recipe gets the whole test set.
-OTHER_SIZES = {"ecoc-quick": 200, "ensemble": 200, "trades": 10_000}
+# The full-width ensembles are slow to attack. The recommended recipes get the whole test set.
+OTHER_SIZES = {"ecoc-quick": 200, "ensemble": 200, "trades": 10_000, "certified": 10_000, "ecoc-certified": 10_000}
 
 
 def train(name, work):
@@ -85,14 +87,14 @@ def main():
             wording.percent(clean),
             wording.percent(result.robust_accuracy),
             wording.span(result.interval),
+            "" if result.certified is None else wording.percent(result.certified_accuracy),
             f"{result.images:,}",
             wording.standing(result),
         )
         for name, (result, seconds, clean) in measured.items()
     ]
-    print(
-        Table(("recipe", "epochs", "minutes", "clean", "robust", "95% interval", "images", "figure"), rows).markdown()
-    )
+    header = "recipe", "epochs", "minutes", "clean", "robust", "95% interval", "proved", "images", "figure"
+    print(Table(header, rows).markdown())
     storage.write_atomically(options.work / "recipes.png", draw(measured))
 
 
