@@ -10,6 +10,7 @@ from oracle import Case, Wrapped, linear_case, status
 
 from seawall.auditing import checks
 from seawall.auditing.protocols.autoattack import AutoAttack
+from seawall.auditing.protocols.default import Seawall
 from seawall.auditing.protocols.ecoc_paper import EcocPaper
 
 SHORT_AUTOATTACK = AutoAttack(iterations=3, queries=3)
@@ -230,3 +231,12 @@ def test_a_good_model_on_unequal_classes_has_not_collapsed():
 def test_a_runs_warnings_reach_its_audits(cnn, tmp_path):
     vars(cnn.model)["about"] = replace(cnn.model.about, warnings=("Catastrophic overfitting.",))
     assert "From the model's training: Catastrophic overfitting." in cnn.audit(eps=0).findings
+
+
+def test_a_protocols_own_check_counts(case):
+    class Doubting(Seawall):
+        def __call__(self, context, effort):
+            return [*super().__call__(context, effort), checks.verdict("my own check", False, "It failed.")]
+
+    result = case.audit(protocol=Doubting(), effort="quick")
+    assert (result.checks[-1].name, result.reliable) == ("my own check", False)

@@ -59,8 +59,8 @@ def not_run(name: str) -> Check:
 
 
 def worst(checks: Iterable[Check]) -> list[Check]:
-    """One check of each name, in the order of `ALL`."""
+    """One check of each name, in the order of `ALL`. Any others follow, since a failure must never be lost."""
     by_name: dict[str, Check] = {}
     for check in sorted(checks, key=lambda check: SEVERITY.index(check.status)):
         by_name.setdefault(check.name, check)
-    return [by_name[name] for name in ALL if name in by_name]
+    return [by_name[name] for name in dict.fromkeys([*ALL, *by_name]) if name in by_name]
