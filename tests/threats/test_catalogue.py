@@ -65,3 +65,8 @@ def test_a_new_norm_is_audited_stored_verified_attacked_and_trained_against(doub
     settings = {"norm": doubled, "width": 0.1}
     model = seawall.train("pgd-at", (case.x, case.y), epochs=1, eps=eps, settings=settings, progress=False)
     assert model.about.plan.settings["norm"] == doubled
+
+
+def test_autoattack_refuses_a_norm_that_it_lacks(doubled, case):
+    with pytest.raises(seawall.InputError, match="no attacks in the norm Twice Linf"):
+        case.audit(norm=doubled, eps=0.1, protocol="autoattack")

@@ -13,12 +13,13 @@ from seawall.auditing.context import AttackContext
 from seawall.auditing.protocols.outside import PlainModule, run_outside
 from seawall.auditing.unmasking.diagnosis import choose_probes, examine, own_guide
 from seawall.models.offered import offered_surfaces
-from seawall.runtime.errors import import_extra
+from seawall.runtime.errors import InputError, import_extra
 
 ATTACKS = {"apgd-ce": "APGD-CE", "apgd-t": "APGD-T", "fab-t": "FAB-T", "square": "Square"}
 BATCH_SIZE = 250
 PASSES_PER_SURVIVOR = 9_800
 FEWEST_CLASSES_FOR_DLR = 4
+NORMS = "Linf", "L2", "L1"
 USE_THE_DEFAULT = "AutoAttack overrates such a model. Publish the default protocol's figure."
 
 
@@ -48,6 +49,8 @@ class AutoAttack:
 
     def _peer(self, context: AttackContext) -> Any:
         adapter = context.adapter
+        if context.threat.title not in NORMS:
+            raise InputError(f"AutoAttack has no attacks in the norm {context.threat.title}. Use the default protocol.")
         peer = import_extra("pyautoattack").AutoAttack(
             PlainModule(context, adapter.raw if adapter.outputs > 1 else adapter.scores),
             eps=context.threat.eps,
