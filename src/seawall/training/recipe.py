@@ -79,11 +79,11 @@ class Recipe:
     """Everything that decides how a model is trained. `seawall.train` takes a function from a `Task` to one.
 
     Attributes:
-        network: `table5`, `cnn`, `resnet`, `torchvision:NAME`, `timm:NAME`, or a function `(shape, outputs)` that
-            returns a module. The function also gets `width` if it has a parameter of that name.
+        network: `table5`, `cnn`, `resnet`, `sparse-cnn`, `torchvision:NAME`, `timm:NAME`, or a function
+            `(shape, outputs)` that returns a module. It also gets `width` if it has a parameter of that name.
         width: Scales the number of filters.
-        standardise: Normalise the pixels by the data's mean and standard deviation, and give seawall's own three
-            networks He initialisation.
+        standardise: Normalise the pixels by the data's mean and standard deviation, and give `table5`, `cnn` and
+            `resnet` He initialisation.
         architecture: How the model is put together from networks. By default, it is one network.
         objective: What training minimises.
         eps_warmup: The share of the run over which eps grows from 0, where the objective has a threat.
