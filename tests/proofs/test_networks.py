@@ -11,6 +11,7 @@ from seawall.defences.sodef.model import SODEF, ODEHead
 from seawall.nets.catalogue import initialise, make_network
 from seawall.nets.frozen import frozen
 from seawall.nets.normalise import Normalise
+from seawall.nets.spectral import SpectralConv2d
 from seawall.nets.threaded import member_threads
 from seawall.proofs.cheap import Allowance
 from seawall.proofs.crown import Reducer
@@ -82,3 +83,13 @@ def test_ecocs_members_must_all_be_fooled_by_one_image():
     reducer = Reducer(graph, image.double(), Linf(0.3))
     list(reducer.run(0, torch.tensor([1])))
     assert interval_margins(graph, image.double(), torch.tensor([0]), Linf(0.3))[0, 1] < 0 < reducer.result.least
+
+
+def test_a_spectral_convolution_is_deployed_as_the_direct_one_that_is_proved():
+    layer, images = SpectralConv2d(32, 32, 5), torch.rand(16, 32, 8, 8)
+    direct = nn.Conv2d.forward(layer, images)
+    assert not torch.equal(layer(images), direct)
+    assert torch.equal(layer.eval()(images), direct)
+    with frozen([layer]):
+        assert torch.equal(layer(images), direct)
+        assert not torch.equal(layer(images.requires_grad_()), direct)

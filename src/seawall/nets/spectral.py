@@ -104,13 +104,17 @@ def spectral_conv2d(pixels: Tensor, weight: Tensor, bias: Tensor, memo: Memo | N
 
 
 class SpectralConv2d(nn.Conv2d):
-    """A size-keeping `Conv2d` that takes the spectral route where that is cheaper."""
+    """A size-keeping `Conv2d` that takes the spectral route where that is cheaper, in training and under attack.
+
+    As deployed it is direct, because a proof allows only for a direct convolution's rounding.
+    """
 
     def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
         super().__init__(inputs, outputs, kernel, padding=kernel // 2)
 
     def forward(self, input: Tensor, memo: Memo | None = None) -> Tensor:
-        if self.bias is not None and is_plain(input) and self._pays(input):
+        is_deployed = not (self.training or (memo and input.requires_grad))
+        if not is_deployed and self.bias is not None and is_plain(input) and self._pays(input):
             return spectral_conv2d(input, self.weight, self.bias, memo)
         return super().forward(input)
 
