@@ -87,7 +87,12 @@ def with_assignment_to_slices():
     return model
 
 
+def upsampled(size):
+    return lambda x: scores(functional.interpolate(needle(x).view(-1, 1, 1, 1).expand(-1, 1, 8, 8), size)[:, :, 0, 0])
+
+
 SOUND = {
+    "upsampling": lambda: upsampled(24),
     "an assignment to slices": with_assignment_to_slices,
     "torch.compile": lambda: torch.compile(lambda x: scores(needle(x)), backend="eager"),
     "statistics beside the scores": lambda: lambda x: (x.exp().std(), x.argmax(), scores(needle(x)))[-1],
@@ -194,8 +199,17 @@ def own_relu(self: torch.Tensor) -> torch.Tensor:
     return self.abs()
 
 
+def with_a_bare_squeeze(x):
+    """The needle is in the first column's mean, which a batch of one takes for the first row's."""
+    means = functional.pad(needle(x).view(-1, 1, 1, 1), (0, 1, 1, 0)).squeeze().mean(1)
+    return scores(means.view(len(x), 2)[:, :1])
+
+
 HALF = safe().half()
 REFUSED = {
+    "a bare squeeze": (with_a_bare_squeeze, "size of the batch"),
+    "a copy for each image": (lambda x: scores(needle(x).repeat(1, len(x)).sum(1, keepdim=True)), "size of the batch"),
+    "upsampling that rounds at a border": (upsampled(82), "rounding decides"),
     "a branch on the data": (branch_on_data, "branch on the data"),
     "a branch inside try": (swallowed(lambda values: bool(values.max() > 1)), "branch on the data"),
     "a read that only the export sees": (

@@ -16,7 +16,7 @@ from seawall.proofs.errors import UnprovableError, first_line
 from seawall.proofs.graph import Graph
 from seawall.proofs.lowering import lower
 from seawall.proofs.swallowed import Errors, new_errors, noting_errors
-from seawall.proofs.tracing import Model, Trace, fingerprint, record, uncompiled
+from seawall.proofs.tracing import Model, Trace, fingerprint, is_batched, record, shapes, uncompiled
 from seawall.runtime.devices import full_precision
 
 PROBES = 4
@@ -43,15 +43,15 @@ class Capture:
         self.allow_tf32 = allow_tf32
         self.model, self.sample, self.batch_size, self.threshold = model, sample[:PROBES].clone(), batch_size, threshold
         trace = record(model, self.sample[:1])
-        self.fingerprint = list(fingerprint(trace))
+        self.fingerprint, self.shapes = list(fingerprint(trace)), shapes(trace)
         self.aliased = trace.aliased
         self.sketch = self.graph if trace.aliased else self._lower(trace)
 
     @cached_property
     def graph(self) -> Graph:
         self.check_unchanged()
-        self._check_other_calls()
         self._check_rows_are_apart()
+        self._check_other_calls()
         graph = self._lower(record(self._export(), self.sample[:1]))
         self._check_scores(graph)
         return graph
@@ -69,7 +69,12 @@ class Capture:
             return lower(trace, threshold=self.threshold)
 
     def _runs_alike(self, model: Model, images: Tensor) -> bool:
-        return list(fingerprint(record(model, images))) == self.fingerprint
+        """The shapes count too: after a bare `squeeze`, a batch of one has other axes than a larger batch."""
+        trace = record(model, images)
+        return list(fingerprint(trace)) == self.fingerprint and all(
+            single == shape if len(images) == 1 else is_batched(single, shape, len(images))
+            for single, shape in zip(self.shapes, shapes(trace), strict=True)
+        )
 
     def _batch(self, size: int) -> Tensor:
         return self.sample[torch.arange(size) % len(self.sample)]

@@ -38,7 +38,11 @@ def _check_precision(variable: Variable) -> None:
 
 
 def _move(call: Call, arguments: dict[str, Any]) -> Tensor:
+    """Upsampling finds its sources in the precision of its input, so one that falls on a border can go either way."""
+    single = tree_map_only(Tensor, lambda given: given.float() if given.is_floating_point() else given, arguments)
     moved: Tensor = tree_leaves(call.operator(**arguments))[call.position]
+    if not moved.float().allclose(tree_leaves(call.operator(**single))[call.position], 0, 0, equal_nan=True):
+        raise UnprovableError(f"rounding decides which values its operator `{call.name}` reads")
     return moved
 
 

@@ -266,11 +266,15 @@ def _checksum(constant: Tensor) -> int:
     return zlib.crc32((rows[0] if is_repeated else rows).data)
 
 
+def _only_reshapes(call: Call) -> bool:
+    return call.name in RESHAPES and call.result.dtype == call.variables[0].dtype
+
+
 def fingerprint(trace: Trace) -> Iterator[Any]:
     """Equal for two calls that ran the same operators on the same constants, whatever their batch sizes."""
     names, steps = {-1: -1, 0: 0}, 0
     for call in trace.needed():
-        if call.name in RESHAPES and call.result.dtype == call.variables[0].dtype:
+        if _only_reshapes(call):
             names[call.result.number] = names[call.variables[0].number]
             continue
         steps += 1
@@ -278,3 +282,14 @@ def fingerprint(trace: Trace) -> Iterator[Any]:
         arguments = call.variables if call.name in SIZED else tree_map_only(Tensor, _checksum, call.arguments)
         yield call.name, call.position, tree_map_only(Variable, lambda variable: names[variable.number], arguments)
     yield trace.output and names[trace.output.number]
+
+
+def shapes(trace: Trace) -> list[tuple[int, ...]]:
+    """What the fingerprint leaves out: the shapes that each of its operators takes and gives."""
+    calls = [call for call in trace.needed() if not _only_reshapes(call)]
+    return [variable.shape for call in calls for variable in (*call.variables, call.result)]
+
+
+def is_batched(single: tuple[int, ...], shape: tuple[int, ...], rows: int) -> bool:
+    """Whether `shape` is one image's shape, with one axis that is so many times as long."""
+    return any(shape == (*single[:axis], rows * size, *single[axis + 1 :]) for axis, size in enumerate(single))
