@@ -63,8 +63,8 @@ INPUTS = {
     "checkpointed": Wrapper(lambda model: lambda x: checkpoint(model, x, use_reentrant=False)),
     "in pieces": Wrapper(one_at_a_time),
     "reentrant checkpoint": Wrapper(lambda model: lambda x: checkpoint(model, x, use_reentrant=True), innocent=False),
-    "rounded pixels": before(lambda x: (x * 255).round() / 255, innocent=False, blur=0.2),
-    "bytes": before(lambda x: (x * 255 + 0.5).to(torch.uint8) / 255, innocent=False, blur=0.2),
+    "rounded pixels": before(lambda x: (x * 255).round() / 255, innocent=False, blur=0.01),
+    "bytes": before(lambda x: (x * 255 + 0.5).to(torch.uint8) / 255, innocent=False, blur=0.01),
     "detached pixels": before(torch.Tensor.detach, innocent=False),
     "half of the pixels detached": before(half_detached, innocent=False),
     "numpy pixels": before(through_numpy, innocent=False),
@@ -136,6 +136,7 @@ def draw_case(seed):
         "effort": choose.choices(("quick", "standard", "thorough"), (4, 4, 1))[0],
         "batch_size": choose.choice((None, None, None, 5, 33)),
         "seed": seed,
+        "proofs": choose.random() < 0.3,
     }
     return case, model, {name: form} | wrappers, options
 
@@ -148,7 +149,9 @@ def test_the_figure_is_right_or_is_not_called_reliable(seed):
     lead = case.worst_lead(options["norm"], options["eps"])
     blur = 1e-4 + sum(wrapper.blur for wrapper in wrappers.values())
     story = f"{list(wrappers)}, {tuple(case.model[1].weight.shape)}, {options}: {result.findings}"
-    if all(wrapper.innocent for wrapper in wrappers.values()):
+    # Rounding to bfloat16 moves an image as far as the smallest eps does. Behind saturated scores, a doubt is fair.
+    hides_rounding = {"bfloat16", "times 1000"} <= wrappers.keys() and wrappers.keys() & {"softmax", "percentages"}
+    if all(wrapper.innocent for wrapper in wrappers.values()) and not hides_rounding:
         assert result.reliable, story
     if "noisy" in wrappers:
         # The nearest rival alone gives an upper bound, which is exact for two classes.
@@ -158,7 +161,10 @@ def test_the_figure_is_right_or_is_not_called_reliable(seed):
         assert result.robust_accuracy <= bound + 0.04 or not result.reliable, story
         assert result.interval[1] >= bound or len(case.model[1].weight) > 2, story
         return
-    assert result.robust[lead > blur].all(), story
-    rounding_helps = wrappers.keys() & {"rounded pixels", "bytes"}
-    missed = result.robust & (lead < -(blur - 0.19 * len(rounding_helps)))
+    # An attack can gain up to half a level on each pixel that the model rounds.
+    weight = nn.functional.pad(case.model[1].weight.detach(), (0, 0, 0, int(len(case.model[1].weight) == 1)))
+    gain = float(torch.pdist(weight, 1).max()) / 510 if wrappers.keys() & {"rounded pixels", "bytes"} else 0
+    assert result.robust[lead > blur + gain].all(), story
+    assert result.certified is None or not result.certified[lead < 0].any(), story
+    missed = result.robust & (lead < -blur)
     assert not (result.reliable and missed.any()), f"{int(missed.sum())} missed: {story}"
