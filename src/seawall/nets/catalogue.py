@@ -1,6 +1,7 @@
 """Networks by name."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import nn
 
@@ -14,6 +15,7 @@ NETWORKS: dict[str, Callable[[tuple[int, int, int], int, float], nn.Module]] = {
     "cnn": cnn,
     "resnet": resnet,
     "sparse-cnn": SparseCNN,
+    "strided-sparse-cnn": partial(SparseCNN, strided=True),
 }
 
 

@@ -79,7 +79,7 @@ class Recipe:
     """Everything that decides how a model is trained. `seawall.train` takes a function from a `Task` to one.
 
     Attributes:
-        network: `table5`, `cnn`, `resnet`, `sparse-cnn`, `torchvision:NAME`, `timm:NAME`, or a function
+        network: One of seawall's own, such as `cnn` or `resnet`; `torchvision:NAME`; `timm:NAME`; or a function
             `(shape, outputs)` that returns a module. It also gets `width` if it has a parameter of that name.
         width: Scales the number of filters.
         standardise: Normalise the pixels by the data's mean and standard deviation, and give `table5`, `cnn` and

@@ -14,8 +14,8 @@ def certified(task: Task) -> Recipe:
     return Recipe(
         network="sparse-cnn",
         objective=WorstCaseCrossEntropy(task.threat()),
-        eps_warmup=0.5,
-        schedule=SparseSchedule(task.epochs(80), 256, 0.02, muon_lr=0.03, weight_decay=0.02, shrinkage=0.1),
+        eps_warmup=0.4,
+        schedule=SparseSchedule(task.epochs(18), 128, 0.015, muon_lr=0.025, weight_decay=0.005, shrinkage=0.12),
         augmentation=task.augmentation(),
     )
 

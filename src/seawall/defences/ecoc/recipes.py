@@ -83,10 +83,11 @@ def ecoc_certified(task: Task) -> Recipe:
     single = certified(task)
     return replace(
         single,
+        network="strided-sparse-cnn",
         width=0.25,
         architecture=OutputCode(_bits(task)),
         objective=WorstCaseBits(task.threat()),
-        schedule=replace(single.schedule, epochs=task.epochs(16)),
+        schedule=replace(single.schedule, epochs=task.epochs(10), batch_size=256),
     )
 
 
