@@ -22,7 +22,7 @@ MODELS: list[tuple[str, str, dict[str, Any]]] = [
     ("plain CNN", "simple", {"network": "cnn", "width": 0.5, "epochs": 5}),
     ("ECOC(16,1)", "ecoc", {"network": "cnn", "width": 0.25, "epochs": 2}),
     ("PGD-trained CNN", "pgd-at", {"width": 0.5, "epochs": 5, "batch_size": 64}),
-    ("certified CNN", "certified", {"width": 0.5, "epochs": 4, "batch_size": 64}),
+    ("certified CNN", "certified", {"network": "strided-sparse-cnn", "width": 0.5, "epochs": 4, "batch_size": 64}),
     ("SODEF", "sodef", {"width": 0.5, "epochs": 5, "batch_size": 64}),
 ]
 
