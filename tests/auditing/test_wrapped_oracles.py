@@ -168,3 +168,11 @@ def test_the_figure_is_right_or_is_not_called_reliable(seed):
     assert result.certified is None or not result.certified[lead < 0].any(), story
     missed = result.robust & (lead < -blur)
     assert not (result.reliable and missed.any()), f"{int(missed.sum())} missed: {story}"
+
+
+def test_a_grader_that_fails_on_a_whole_batch_is_dropped_with_a_finding():
+    """Its logits are found on a few images, which this model does not cut into pieces."""
+    case, model, _, options = draw_case(1499)
+    result = case.audit(model, **options | {"effort": "quick"})
+    assert any("went on without" in finding for finding in result.findings)
+    assert not result.reliable

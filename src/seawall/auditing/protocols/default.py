@@ -78,7 +78,7 @@ def _search(context: AttackContext, own: Guide, diagnosis: Diagnosis, effort: st
         ]
         guides, grader = [*guides, *added], grader or (added[-1] if diagnosis.saturated else None)
     if grader:
-        with context.stage(PROBES):
+        with context.stage(PROBES), context.tolerating(grader.name):
             context, guides = _graded_by(context, grader, guides)
 
     if isinstance(context, RandomisedContext):
