@@ -3,6 +3,7 @@
 import re
 import shlex
 import tomllib
+from dataclasses import astuple
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from conftest import write_photos
 
 import seawall
 from seawall.auditing import checks
+from seawall.auditing.search.effort import EFFORTS
 from seawall.runtime.seeds import seeded
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +41,18 @@ def test_the_pieces_train_in_a_users_own_loop():
     with seeded(0):
         exec(blocks("docs/training.md", "python")[0], names)
     assert [result.robust_accuracy > 0.9 for result in names["results"]] == [True, True]
+
+
+def test_the_example_of_a_proof_gives_both_bounds():
+    names = {}
+    exec(blocks("docs/proofs.md", "python")[0], names)
+    assert 0.6 < names["result"].certified_accuracy <= names["result"].robust_accuracy
+
+
+def test_the_searchs_page_has_each_efforts_budget():
+    rows = re.findall(r"^\| `(\w+)` (\|.*) passes \|$", (ROOT / "docs/search.md").read_text(), re.MULTILINE)
+    stated = {name: [int(cell.replace(",", "")) for cell in cells.split("|")[1:]] for name, cells in rows}
+    assert stated == {name: list(astuple(effort)[:4]) for name, effort in EFFORTS.items()}
 
 
 def test_the_examples_of_extending_run(cli, tmp_path, monkeypatch):
