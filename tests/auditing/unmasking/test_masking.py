@@ -122,3 +122,10 @@ def test_rounding_of_the_pixels_is_turned_against_the_model(step, norm):
 def test_rounding_that_swallows_the_attacks_steps_is_not_reliable(case):
     result = case.audit(Wrapped(case.model, before=lambda x: (x * 200).round() / 200), "l2", 0.01, effort="quick")
     assert status(result, checks.GRADIENTS) == "failed"
+
+
+def test_true_gradients_that_vary_over_a_tiny_distance_are_not_called_wrong(case):
+    """As in a network that was trained for proofs, on an image whose blank pixels sit at many ReLUs' corners."""
+    result = case.audit(Wrapped(case.model, lambda x: x + torch.sin(6000 * x) / 8000), proofs=False)
+    assert (result.robust.tolist(), result.reliable) == (case.robust().tolist(), True)
+    assert not any("wrong" in finding for finding in result.findings)

@@ -11,9 +11,9 @@ from seawall.runtime.rows import unit
 from seawall.runtime.seeds import seeded, uniform
 from seawall.threats.threat import Threat
 
-# Steps of each pixel for a finite difference, each with the error that it may leave. The smallest suits a smooth
-# model. The larger ones see past rounding, and must allow for curvature.
-DIFFERENCES = (3e-4, 0.15), (5e-3, 0.25), (3e-2, 0.35)
+# Steps of each pixel for a finite difference, each with the error that it may leave. The first suits most models, and
+# the second one with many ReLUs near their corners. The larger ones see past rounding, and must allow for curvature.
+DIFFERENCES = (3e-4, 0.15), (3e-5, 0.1), (5e-3, 0.25), (3e-2, 0.35)
 
 
 @dataclass(frozen=True)
