@@ -20,6 +20,7 @@ ROWS = {
     "trades": ("trades", {}),
     "pgd-at": ("pgd-at", {}),
     "certified": ("certified", {}),
+    "certified short": ("certified", {"epochs": 11}),  # about as long as ecoc-certified takes
     "ecoc-certified": ("ecoc-certified", {}),
     "sodef": ("sodef", {}),
     "sodef on trades": ("sodef", {"backbone": "trades"}),
@@ -31,7 +32,9 @@ ROWS = {
     "ensemble": ("ensemble", {"epochs": 0.3}),
 }
 # The full-width ensembles are slow to attack. The recommended recipes get the whole test set.
-OTHER_SIZES = {"ecoc-quick": 200, "ensemble": 200, "trades": 10_000, "certified": 10_000, "ecoc-certified": 10_000}
+OTHER_SIZES = {"ecoc-quick": 200, "ensemble": 200} | {
+    name: 10_000 for name in ROWS if name == "trades" or "certified" in name
+}
 
 
 def train(name, work):

@@ -87,7 +87,7 @@ def ecoc_certified(task: Task) -> Recipe:
         width=0.25,
         architecture=OutputCode(_bits(task)),
         objective=WorstCaseBits(task.threat()),
-        schedule=replace(single.schedule, epochs=task.epochs(10), batch_size=256),
+        schedule=replace(single.schedule, epochs=task.epochs(15), batch_size=256),
     )
 
 
