@@ -20,6 +20,12 @@ def test_catastrophic_overfitting_and_collapse_are_reported_and_the_best_checkpo
         assert word in diagnose([healthy, last])[0]
 
 
+def test_a_model_that_never_became_robust_is_reported():
+    assert "did not become robust" in diagnose([Check(100, 1.0, 0.4, 0.2, False, 0.01)])[0]
+    assert diagnose([Check(100, 1.0, 0.4, 0.2, False, 0.15)]) == []
+    assert diagnose([Check(100, 1.0, 0.4, 0.2, False, None)]) == []
+
+
 def test_the_most_robust_weights_are_the_ones_returned(bars, monkeypatch):
     weights = []
 

@@ -37,6 +37,7 @@ def train(
     paper: bool = False,
     settings: Mapping[str, Any] | None = None,
     size: Shape | None = None,
+    enlarge: bool = True,
     seed: int = 0,
     device: Device = None,
     tensorboard: storage.PathLike | None = None,
@@ -57,6 +58,7 @@ def train(
         settings: Values in place of the recipe's own; `seawall recipes RECIPE` lists them. One that would have no
             effect is refused. `network` also takes your own function `(shape, outputs)`, or its name as for `recipe`.
         size: The (channels, height, width) to read image files at. By default, the backbone's or their usual one.
+        enlarge: Enlarge small images inside the model, to suit a backbone from torchvision or timm.
         seed: The seed of every random choice.
         device: Where to train. By default, on a GPU where there is one.
         tensorboard: Also write the metrics to this folder, for TensorBoard.
@@ -82,7 +84,7 @@ def train(
             paper=paper,
             settings={**(settings or {}), **options},
             seed=int(seed),
-            backbone=None if start is None else open_backbone(start, splits[0].shape, registry),
+            backbone=None if start is None else open_backbone(start, splits[0].shape, registry, enlarge=enlarge),
             ranks=ranks,
         )
         name = config.plan.name if out is None else str(Path(out).expanduser())

@@ -43,6 +43,9 @@ def train(
     mean: options.Mean = None,
     std: options.Std = None,
     size: options.Size = None,
+    enlarge: Annotated[
+        bool, Option(help="Enlarge small images inside the model, to suit a library's backbone.")
+    ] = True,
     tensorboard: Annotated[Path | None, Option(help="Also write the metrics to this folder, for TensorBoard.")] = None,
     seed: options.Seed = 0,
     device: options.Device = None,
@@ -64,6 +67,7 @@ def train(
         paper=paper,
         settings=options.settings(changes),
         size=options.shape(size),
+        enlarge=enlarge,
         seed=seed,
         device=device,
         tensorboard=tensorboard,

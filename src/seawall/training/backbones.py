@@ -9,12 +9,17 @@ from seawall.data.decoding import Shape
 from seawall.models.about import about
 from seawall.models.foreign import is_library
 from seawall.models.surgery import take_apart
+from seawall.nets.enlarge import enlarged
 from seawall.nets.normalise import normalisation_of
+from seawall.runtime.errors import InputError
 from seawall.runtime.seeds import seeded
 from seawall.runtime.storage import digest
 from seawall.training.plan import BackboneRecord
 from seawall.training.rebuild import rebuild_backbone
 from seawall.training.registry import Registry
+
+# A library's network shrinks an image 32 times, which leaves too little of a smaller one than this.
+LEAST_SIDE = 96
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,28 @@ class Backbone:
     code: nn.Module | None  # the part that only the user can supply again
 
 
-def open_backbone(model: nn.Module, shape: Shape, registry: Registry) -> Backbone:
+def open_backbone(model: nn.Module, shape: Shape, registry: Registry, *, enlarge: bool = True) -> Backbone:
+    """With `enlarge`, a library's network gets small images at a size that suits it."""
+    size = _suitable_size(model, shape) if enlarge else None
+    opened = _open(model, (shape[0], *size) if size else shape, registry)
+    return Backbone(enlarged(model, size), replace(opened.record, enlarged_to=size), opened.code)
+
+
+def _suitable_size(model: nn.Module, shape: Shape) -> tuple[int, int] | None:
+    """None where the images suit as they are. A transformer may take no size but its own."""
+    known, (channels, height, width) = about(model), shape
+    if not is_library(known.source) or not known.shape or max(height, width) >= min(known.shape[1:]):
+        return None
+    scale = max(1, min(LEAST_SIDE, *known.shape[1:]) / max(height, width))
+    size = round(scale * height), round(scale * width)
+    try:
+        take_apart(model, (channels, *size))
+    except InputError:
+        return known.shape[1:]
+    return size if scale > 1 else None
+
+
+def _open(model: nn.Module, shape: Shape, registry: Registry) -> Backbone:
     known = about(model)
     own = BackboneRecord("", digest(model.state_dict().values()), take_apart(model, shape).classes)
     record, code = replace(own, run=known.plan), model

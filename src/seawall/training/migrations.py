@@ -23,7 +23,7 @@ def _plan_from_1(plan: Fields) -> Fields:
     """Version 1 had one group of settings for each part of any recipe."""
     recipe, backbone = plan["recipe"], plan["backbone"]
     settings = {**recipe["architecture"], **recipe["method"], **recipe["schedule"], **recipe["augmentation"]}
-    settings |= {**(recipe["head"] or {}), "codewords": plan["code"]}
+    settings |= {**(recipe["head"] or {}), "codewords": plan["code"], "relative_rates": False}
     kind = settings.pop("kind")
     if backbone and backbone["run"]:
         backbone = backbone | {"run": _plan_from_1(backbone["run"])}

@@ -15,6 +15,9 @@ from seawall.training.settings import require_at_most
 # Muon suits layers that mix many inputs into many outputs. Adam trains the rest.
 NARROWEST_FOR_MUON = 8
 NEWTON_SCHULZ_STEPS = 5
+# The root mean squares that a relative rate goes by. The least lets a weight leave zero, and the most spares the gains
+# of normalisation layers.
+LEAST_SIZE, MOST_SIZE = 0.01, 0.25
 MOST_EPOCHS, MOST_CHECKS = 1_000_000, 10_000
 
 Curve = tuple[tuple[float, float], ...]
@@ -36,6 +39,8 @@ class Schedule:
         average: The final weights are the mean over this last share of the run.
         shared_order: Whether all members of an ensemble see the same batches.
         checks: How many times to validate.
+        relative_rates: Both rates are shares of the size that each layer's weights start with. Trained networks differ
+            tenfold in that size.
     """
 
     epochs: float
@@ -48,6 +53,7 @@ class Schedule:
     average: float = 0.0
     shared_order: bool = False
     checks: int = 4
+    relative_rates: bool = False
 
     def __post_init__(self) -> None:
         require_positive(epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, checks=self.checks)
@@ -136,7 +142,8 @@ class Optimiser:
         self.schedule, self.lead = schedule, int(stacked)
         self.weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self.state: dict[str, Tensor] = {}
-        self.by_adam: list[str] = []
+        self.by_adam: dict[float, list[str]] = defaultdict(list)  # by the factor on their rate
+        self.sizes: dict[str, float] = {}
         self.by_muon: dict[torch.Size, list[str]] = defaultdict(list)
         last_matrix = [name for name, weight in self.weights.items() if weight.ndim > 1 + self.lead][-1:]
         for name, weight in self.weights.items():
@@ -145,10 +152,12 @@ class Optimiser:
                 self.state[f"average.{name}"] = torch.zeros_like(weight)
             shape = weight.shape[self.lead :]
             wide = len(shape) > 1 and min(shape[:2]) >= NARROWEST_FOR_MUON and name not in last_matrix
+            if schedule.relative_rates:
+                self.sizes[name] = float(weight.detach().square().mean().sqrt().clamp(LEAST_SIZE, MOST_SIZE))
             if wide and schedule.muon_lr:
                 self.by_muon[weight.shape].append(name)
             else:
-                self.by_adam.append(name)
+                self.by_adam[self.sizes.get(name, 1.0)].append(name)
                 self.state[f"variance.{name}"] = torch.zeros_like(weight)
                 self.state[f"steps.{name}"] = torch.zeros(())
 
@@ -166,7 +175,8 @@ class Optimiser:
     def step(self, step: int, steps: int) -> None:
         """Apply the gradients, and clear them."""
         rate = self.schedule.rate((step + 0.5) / steps)
-        self._adam(rate * self.schedule.lr)
+        for size, names in self.by_adam.items():
+            self._adam(names, size * rate * self.schedule.lr)
         for names in self.by_muon.values():
             self._muon(names, rate * self.schedule.muon_lr)
         averaged = step + 1 - steps + round(self.schedule.average * steps)
@@ -181,8 +191,7 @@ class Optimiser:
         weight = self.weights[name]
         return torch.zeros_like(weight) if weight.grad is None else weight.grad
 
-    def _adam(self, lr: float) -> None:
-        names = self.by_adam
+    def _adam(self, names: list[str], lr: float) -> None:
         momenta, variances, steps = ([self.state[f"{k}.{n}"] for n in names] for k in ("momentum", "variance", "steps"))
         adam(
             [self.weights[name] for name in names],
@@ -210,6 +219,8 @@ class Optimiser:
             directions.append(gradient.lerp(momentum, self.schedule.momentum).flatten(1 + self.lead))
         updates = orthogonalise(torch.stack(directions).flatten(0, self.lead)).unflatten(0, (len(names), -1))
         for name, update in zip(names, updates, strict=True):
-            weight = self.weights[name]
-            self.schedule.decay(weight, lr, fan_in=update.shape[-1])
-            weight.sub_(update.reshape(weight.shape), alpha=lr)
+            weight, fan_in = self.weights[name], update.shape[-1]
+            # An update's rows have a length of about 1.
+            step = lr * self.sizes[name] * fan_in**0.5 if name in self.sizes else lr
+            self.schedule.decay(weight, lr, fan_in)
+            weight.sub_(update.reshape(weight.shape), alpha=step)

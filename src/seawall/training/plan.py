@@ -18,6 +18,7 @@ class BackboneRecord:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     run: Plan | None = None
+    enlarged_to: tuple[int, int] | None = None  # the (height, width) that the model brings its images to
 
     @property
     def needs_code(self) -> bool:

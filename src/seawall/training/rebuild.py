@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from seawall.models.foreign import is_library, library_model
+from seawall.nets.enlarge import enlarged
 from seawall.nets.normalise import Normalise
 from seawall.runtime.errors import InputError, look_up
 from seawall.runtime.progress import tell
@@ -59,4 +60,5 @@ def rebuild_backbone(record: BackboneRecord, registry: Registry, code: nn.Module
     model = library_model(record.source, record.classes).model if is_library(record.source) else code
     if model is None:
         raise InputError("The run's record does not say what its backbone is. It is damaged.")
-    return nn.Sequential(Normalise(record.mean, record.std), model) if record.mean else model
+    normalised = nn.Sequential(Normalise(record.mean, record.std), model) if record.mean else model
+    return enlarged(normalised, record.enlarged_to)

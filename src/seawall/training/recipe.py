@@ -131,6 +131,9 @@ def adapted(recipe: Recipe, task: Task) -> Recipe:
         # Trained weights need gentler steps than new ones, and such networks are large.
         batch_size = 32 if recipe.architecture.tunes_backbone else schedule.batch_size
         schedule = replace(schedule, lr=3e-4, muon_lr=0, batch_size=batch_size)
+        if recipe.architecture.tunes_backbone and threat_of(recipe.objective):
+            # Robust features are other features, so the weights must move far.
+            schedule = replace(schedule, lr=0.01, muon_lr=0.012, relative_rates=True)
         augmentation = replace(augmentation, noise=0)
     # A small set would give too few steps in large batches.
     schedule = replace(schedule, batch_size=min(schedule.batch_size, max(32, task.images // 40)))

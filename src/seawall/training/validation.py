@@ -29,6 +29,8 @@ BATCH_SIZE = 50
 FEWEST_ATTACKED, MOST_ATTACKED, LEARNT_PER_ATTACKED = 200, 1000, 200
 # A smaller lead over the last checkpoint is put down to chance.
 CLEAR_LEAD = 0.0125
+# Of the clean accuracy. Adversarial training that keeps less has failed.
+LEAST_ROBUST_SHARE = 0.1
 ATTACK = Attack(losses.margin, Cosine(1.0), steps=8)
 ALL_INTERVALS = Allowance(per_image=math.inf, crown=False)
 # A model has collapsed when its commonest answer also goes to this share of the images of the other classes. The share
@@ -164,6 +166,11 @@ def diagnose(history: list[Check]) -> list[str]:
         warnings.append(
             f"Catastrophic overfitting: validation robust accuracy fell from {_merit(kept):.0%} to {_merit(last):.0%} "
             "while clean accuracy held. The model learnt to fool its own training attack; raise attack_steps."
+        )
+    elif kept.robust_accuracy is not None and kept.robust_accuracy < LEAST_ROBUST_SHARE * kept.clean_accuracy:
+        warnings.append(
+            f"The model did not become robust: of the validation images, {kept.clean_accuracy:.0%} are right, and "
+            f"{kept.robust_accuracy:.0%} are robust. Train for longer, raise the learning rates, or lower eps."
         )
     if kept is not last:
         warnings.append(f"The weights of step {kept.step} were kept, as the most robust on validation images.")

@@ -1,6 +1,7 @@
 """The recipes of adversarial training."""
 
 from collections.abc import Callable
+from functools import partial
 
 from seawall.defences.adversarial.objectives import Trades
 from seawall.runtime.errors import InputError
@@ -11,17 +12,21 @@ from seawall.training.registry import Defence
 
 # Adversarial training underfits, and gains from larger steps than plain training.
 ADVERSARIAL_LR, ADVERSARIAL_MUON_LR = 0.015, 0.04
+# With a backbone. A lower weight on TRADES's divergence keeps more of its clean accuracy.
+BACKBONE_EPOCHS, BACKBONE_BETA = 10, 3.0
 
 
 def _recipe(task: Task, objective: Callable[[Adversary], Objective], epochs: float) -> Recipe:
     if task.paper:
         raise InputError("This recipe is a baseline that the ECOC paper lacks, so it has no --paper settings.")
     threat = task.threat()
-    steps = 7 if threat.eps >= WIDE_EPS else 3
+    # A trained network is dear to run, and has less to learn.
+    steps = 7 if threat.eps >= WIDE_EPS else 2 if task.backbone else 3
+    epochs = min(task.epochs(epochs), BACKBONE_EPOCHS) if task.backbone else task.epochs(epochs)
     return Recipe(
         network="resnet" if task.colour else "cnn",
         objective=objective(Adversary(threat, steps, step_size=1.8 / steps)),
-        schedule=Schedule(task.epochs(epochs), 128, ADVERSARIAL_LR, ADVERSARIAL_MUON_LR, weight_decay=0.05, checks=8),
+        schedule=Schedule(epochs, 128, ADVERSARIAL_LR, ADVERSARIAL_MUON_LR, weight_decay=0.05, checks=8),
         augmentation=task.augmentation(),
     )
 
@@ -33,7 +38,7 @@ def pgd_at(task: Task) -> Recipe:
 
 def trades(task: Task) -> Recipe:
     """One small network with TRADES."""
-    return _recipe(task, Trades, epochs=30)
+    return _recipe(task, partial(Trades, beta=BACKBONE_BETA) if task.backbone else Trades, epochs=30)
 
 
 DEFENCE = Defence(recipes=[pgd_at, trades])
