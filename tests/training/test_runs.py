@@ -185,6 +185,14 @@ def test_the_command_of_a_finished_run_of_version_1_loads_it(bars, tmp_path):
     assert contents(run) == before
 
 
+def test_a_run_of_version_1_on_a_backbone_opens_and_is_repeated_as_the_changelog_says(bars, tmp_path):
+    """0.1.0 tuned it from the whole run."""
+    run = shutil.copytree(EARLIER_RUNS / "tuned", tmp_path / "run")
+    settings = {"checks": 1, "attack_steps": 3, "step_size": 0.6, "lr": 3e-4, "muon_lr": 0, "relative_rates": False}
+    again = seawall.train("pgd-at", bars, run, epochs=2, eps=0.05, backbone=EARLIER_RUNS / "whole", settings=settings)
+    assert_same_weights(again, seawall.load(run))
+
+
 def test_an_unfinished_run_of_version_1_resumes(bars, tmp_path):
     shutil.copytree(EARLIER_RUNS / "stopped", tmp_path / "run.partial")
     with at_step(0, lambda: pytest.fail("it started afresh")):

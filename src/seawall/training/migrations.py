@@ -25,8 +25,8 @@ def _plan_from_1(plan: Fields) -> Fields:
     settings = {**recipe["architecture"], **recipe["method"], **recipe["schedule"], **recipe["augmentation"]}
     settings |= {**(recipe["head"] or {}), "codewords": plan["code"], "relative_rates": False}
     kind = settings.pop("kind")
-    if backbone and backbone["run"]:
-        backbone = backbone | {"run": _plan_from_1(backbone["run"])}
+    if backbone:
+        backbone = backbone | {"run": backbone["run"] and _plan_from_1(backbone["run"]), "enlarged_to": None}
     return {
         **{key: plan[key] for key in ("name", "inputs", "data_digest", "seed")},
         "architecture": "ode-head" if recipe["head"] else kind,
