@@ -14,6 +14,7 @@ from seawall.cli.printing import file_or_stdout, print_table, show
 from seawall.runtime.errors import InputError, look_up
 
 LONGEST_PRINTED = 30
+DEMO_COLUMNS = "model", "clean", "proved", "robust", "95% interval", "figure"
 Paper = Annotated[bool, Option("--paper", help="Use the published settings, and not the best that we know.")]
 
 
@@ -26,7 +27,8 @@ def demo(
 
     overview = demo(out, device)[0]
     show()
-    print_table(overview.header[:5], [row[:5] for row in overview.rows], overview.caption)
+    columns = [overview.header.index(name) for name in DEMO_COLUMNS]
+    print_table(DEMO_COLUMNS, [[row[column] for column in columns] for row in overview.rows], overview.caption)
     show(f"Report: {(out / 'report.html').resolve()}")
 
 
