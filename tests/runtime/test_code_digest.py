@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from seawall.runtime.code_digest import code_digest
+from seawall.runtime.code_digest import _library, code_digest
 
 SOURCE = """
 import argparse, dataclasses, functools, logging
@@ -78,6 +78,12 @@ def test_comments_unrelated_code_weights_and_modes_do_not_count():
     edited = things("# A comment.\n\n" + SOURCE.replace("2, 1\n", "2, 9\n") + "print('done')\n")
     torch.nn.init.ones_(edited[0].eval().layers[0].weight)
     assert code_digest(edited) == code_digest(things(SOURCE))
+
+
+def test_a_script_that_an_installed_launcher_runs_is_still_the_users(monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", pytest.__file__, raising=False)
+    _library.cache_clear()
+    assert code_digest(things(SOURCE.replace("return 5", "return 6"))) != code_digest(things(SOURCE))
 
 
 def test_another_process_gives_the_same_digest():

@@ -47,7 +47,8 @@ def _library(module_name: str) -> str | None:
     if package in LIBRARIES:
         return package
     file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
-    if not INSTALLED.intersection(file.parts):
+    # An installed launcher, such as a profiler, runs the user's script under its own name.
+    if package == "__main__" or not INSTALLED.intersection(file.parts):
         return None
     sources = sorted(file.parent.rglob("*.py")) if file.stem == "__init__" else [file]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
