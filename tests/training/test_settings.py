@@ -28,6 +28,7 @@ from seawall.training.recipe import Task
         ("ecoc-regadvt", {"shared_order": True}, "'shared_order' would have no effect"),
         ("simple", {"network": "torchvision:squeezenet1_1"}, "'width' would have no effect"),
         ("odenet", {"penalties": "[1, 1, 1]"}, "'penalties' would have no effect"),
+        ("sodef", {"field_share": 2}, "'field_share' would have no effect"),
         ("sodef", {"field": "none", "time": 2}, "'time' would have no effect"),
         ("sodef", {"backbone_share": 0, "eps": 0.1}, "'eps' would have no effect"),
         # Sizes that would hang, or fill the memory.
@@ -72,7 +73,7 @@ def test_a_recipe_lists_only_its_own_settings(cli):
     assert listed("trades") - listed("pgd-at") == {"beta"}
     assert listed("pgd-at") - listed("simple") == {"eps", "norm", "attack_steps", "step_size", "eps_warmup"}
     assert listed("ecoc") - listed("simple") == {"bits", "heads", "code", "shared_order"}
-    assert listed("sodef") - listed("odenet") == {"penalties", "output_share"}
+    assert listed("sodef") - listed("odenet") == {"output_share"}
 
 
 OTHER_VALUES = {
@@ -105,7 +106,7 @@ def test_every_listed_setting_changes_the_weights(recipe, bars):
     listed = effective_settings(registry().recipe(recipe, task), 3, None, registry())
     base = {"network": "cnn", "width": 0.2, "epochs": 0.3}
     if recipe == "sodef":
-        base |= {"dimension": 8, "time": 1.0, "projection_share": 1, "field_share": 1}
+        base |= {"dimension": 8, "time": 1.0, "output_share": 1}
     expected, idle = train(recipe, bars, epochs=None, settings=base)(bars[0]), []
     for key, value in (listed | base).items():
         other = not value if isinstance(value, bool) else OTHER_VALUES.get(key) or type(value)(value / 2 + 0.007)

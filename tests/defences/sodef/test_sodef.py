@@ -60,7 +60,7 @@ def test_the_closed_form_equals_autograd_in_values_and_gradients(by_rows):
     torch.testing.assert_close(*(torch.autograd.grad(penalty, list(field.parameters())) for penalty in penalties))
 
 
-@pytest.mark.parametrize("name", sorted(FIELDS.keys() - {"none"}))
+@pytest.mark.parametrize("name", sorted(FIELDS.keys() - {"none", "attractor"}))
 def test_equation_7_is_finite_for_every_field_however_large_its_weights(name):
     with seeded(0):
         field, states = FIELDS[name](64), torch.randn(3, 64)
@@ -97,15 +97,43 @@ def test_a_diverging_ode_ends_in_a_clear_error(solver):
         solve()
 
 
-def test_training_makes_the_field_stable_and_keeps_the_backbones_accuracy(sodef_run, cnn):
+def test_the_default_flow_contracts_and_keeps_the_backbones_decisions(sodef_run, cnn):
     model = seawall.load(sodef_run)
     result = cnn.audit(model, eps=0.06, effort="quick")
     found = result.details["sodef"]
-    assert found["shares"]["stable"] == 1
-    assert found["shrinkage"]["small random change"][-1] < 0.9
-    assert abs(result.clean_accuracy - result.details["backbone"]["clean_accuracy"]) < 0.08
+    assert found["shares"]["stable"] >= 0.99
+    assert found["change_left"] < 0.05
+    assert result.clean_accuracy == result.details["backbone"]["clean_accuracy"]
+    assert torch.equal(model(result.adversarial).argmax(1), cnn.model(result.adversarial).argmax(1))
+    assert result.robust_accuracy <= result.details["backbone"]["robust_accuracy"]
+    assert next(stage.broke for stage in result.stages if stage.name == "transfer from the backbone") > 0
     torch.testing.assert_close(model(cnn.x[:1]), model(cnn.x)[:1], atol=1e-4, rtol=0)
     torch.testing.assert_close(model.undefended()(cnn.x), cnn.model(cnn.x))
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_the_default_head_suits_a_backbone_of_any_scale_and_with_no_last_layer(scale, cnn, sample):
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return scale * super().forward(x)
+
+    model = seawall.train("sodef", sample, epochs=2, backbone=Scaled(cnn.model), progress=False)
+    assert torch.equal(model(cnn.x).argmax(1), cnn.model(cnn.x).argmax(1))
+
+
+def test_a_flow_that_shrinks_everything_alike_contracts_nothing():
+    field, states = FIELDS["linear"](4), torch.randn(30, 4, generator=stream(0))
+    field.layer.weight.detach().copy_(-torch.eye(4))
+    field.layer.bias.detach().zero_()
+    found = stability.describe(Flow(field, time=3), states, states, torch.arange(30) % 3)
+    assert found["change_left"] == pytest.approx(1, abs=1e-3)
+
+
+def test_a_field_that_learns_with_its_map_contracts(cnn, sample):
+    settings = {"field": "bistable-sine", "regulariser": "gathering", "penalties": [0.001, 1, 1], "field_share": 1}
+    model = seawall.train("sodef", sample, epochs=20, backbone=cnn.model, settings=settings, progress=False)
+    assert model.describe_defence(cnn.x, cnn.x, cnn.y)["sodef"]["change_left"] < 0.5
+    assert (model(cnn.x).argmax(1) == cnn.y).float().mean() > 0.6
 
 
 def test_the_manuals_calls_take_the_model_apart(sodef_run, cnn):
@@ -121,7 +149,9 @@ def test_the_report_shows_stability_and_the_backbone(cli, sodef_run, tmp_path):
     printed = cli("audit", sodef_run, "--data", "sample", "--eps", 0.06, "--n", 20, "--out", tmp_path)[1]
     assert "the backbone alone" in printed
     page = (tmp_path / "report.html").read_text()
-    assert all(part in page for part in ("Stability of the ODE", "the backbone alone", "Eigenvalues"))
+    assert all(
+        part in page for part in ("Stability of the ODE", "of a small change", "the backbone alone", "Eigenvalues")
+    )
 
 
 @pytest.mark.parametrize("finetune", [False, True])

@@ -16,7 +16,7 @@ from seawall.training.networks import Networks
 from seawall.training.phase import Phase
 from seawall.training.settings import require_at_most
 
-REGULARISERS = dict.fromkeys(("released", "equation7", "steady-state", "none"))
+REGULARISERS = dict.fromkeys(("released", "gathering", "equation7", "steady-state", "none"))
 MOST_DIMENSIONS, LONGEST_TIME = 32_768, 1_000
 
 
@@ -53,6 +53,8 @@ class HeadOnBackbone(Architecture):
         require_at_most(LONGEST_TIME, time=self.time)
         if min(self.backbone_share, self.projection_share, self.output_share, *self.penalties) < 0:
             raise InputError("The shares and the penalties must not be negative.")
+        if self._needs_no_regulariser:
+            require_positive(output_share=self.output_share)
 
     def build(self, networks: Networks) -> nn.Module:
         parts, classes = networks.parts(), networks.classes
@@ -73,18 +75,30 @@ class HeadOnBackbone(Architecture):
     def _as_released(self) -> bool:
         return self.regulariser == "released" and self.field != "none"
 
+    @property
+    def _needs_no_regulariser(self) -> bool:
+        """The attractor is stable as it is built."""
+        return self._as_released and self.field == "attractor"
+
+    @property
+    def _follows_readout(self) -> bool:
+        """A map that learnt from clean features would undo a backbone's robustness."""
+        return self._needs_no_regulariser and not self.finetune
+
     def _stages(self) -> list[_Stage]:
         free = ("head.project", "head.output") if self.output == "trainable" else ("head.project",)
         if self._as_released:
             first = objectives.without_flow if self.finetune else objectives.without_flow_orthogonally
             regularisers = partial(objectives.regularisers_alone, penalties=self.penalties)
             return [
-                _Stage("projection", self.projection_share, free, first),
-                _Stage("field", self.field_share, ("head.flow",), regularisers),
+                _Stage("projection", 0 if self._follows_readout else self.projection_share, free, first),
+                _Stage("field", 0 if self._needs_no_regulariser else self.field_share, ("head.flow",), regularisers),
                 _Stage("output", self.output_share, ("head.output",), objectives.cross_entropy),
             ]
         first = objectives.cross_entropy if self.regulariser == "equation7" else objectives.without_flow
         jointly = partial(objectives.jointly, regulariser=self.regulariser, penalties=self.penalties)
+        if self.regulariser == "gathering" and self.field != "none":
+            jointly = partial(objectives.gathering, penalties=self.penalties)
         return [
             _Stage("projection", self.projection_share, free, first),
             _Stage("field", self.field_share, (*free, "head.flow"), jointly),
@@ -95,7 +109,7 @@ class HeadOnBackbone(Architecture):
         if cached:
             schedule = replace(phase.schedule, lr=self.head_lr, muon_lr=0, weight_decay=0)
             phase = replace(phase, schedule=schedule, encoder=lambda model: model.backbone)
-        objective = HeadObjective(stage.trained, stage.loss, cached)
+        objective = HeadObjective(stage.trained, stage.loss, cached, self._follows_readout)
         return replace(
             phase,
             name=stage.name,
@@ -118,8 +132,12 @@ class HeadOnBackbone(Architecture):
             unused.add("finetune")
         if not self._as_released:
             unused.add("output_share")
-        if self.field == "none" or self.regulariser not in ("released", "equation7"):
+        if self.field == "none" or self.regulariser not in ("released", "gathering", "equation7"):
             unused.add("penalties")
+        if self._needs_no_regulariser:
+            unused |= {"penalties", "field_share"}
+        if self._follows_readout and sum(isinstance(phase.objective, HeadObjective) for phase in phases) == 1:
+            unused.add("projection_share")
         if self.field == "none":
             unused |= {"time", "solver"} if self.regulariser == "none" else {"time", "solver", "regulariser"}
         return unused

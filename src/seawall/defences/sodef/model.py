@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from seawall.defences.sodef import stability
-from seawall.defences.sodef.fields import FIELDS
+from seawall.defences.sodef.fields import FIELDS, Attractor
 from seawall.defences.sodef.flow import Flow
 from seawall.models.surfaces import Scores, Surface
 from seawall.runtime.errors import InputError, look_up
@@ -38,8 +38,8 @@ class ODEHead(nn.Module):
         features: The number of features that the backbone gives.
         classes: The number of classes.
         dimension: The size of the state z. It is at least the number of classes.
-        field: f. One of `sine`, `two-layer`, `mlp`, `stable-linear`, `linear`, `timed` and `none`, or a module that
-            maps a time and (batch, dimension) states to their velocities.
+        field: f. One of `attractor`, `sine`, `bistable-sine`, `two-layer`, `mlp`, `stable-linear`, `linear`, `timed`
+            and `none`, or a module that maps a time and (batch, dimension) states to their velocities.
         output: V. `max-distance` and `orthogonal` are fixed, and `trainable` is not.
         time: T, the time for which the state flows.
         solver: `fitted`, which takes equal Runge-Kutta steps, or torchdiffeq's `dopri5`, `adjoint-dopri5`,
@@ -68,6 +68,8 @@ class ODEHead(nn.Module):
         self.output = nn.Linear(dimension, classes).requires_grad_(output == "trainable")
         self.output.weight.detach().copy_(look_up("output layer", output, OUTPUTS)(dimension, classes).T)
         self.output.bias.detach().zero_()
+        if isinstance(self.flow.field, Attractor):
+            self.flow.field.directions = self.output.weight.detach().clone()
 
     def forward(self, features: Tensor) -> Tensor:
         scores: Tensor = self.output(self.flow(self.project(features)))
@@ -116,7 +118,9 @@ class SODEF(nn.Module):
             labels: Their classes.
         """
         flow = self.head.flow
-        return {"sodef": stability.describe(flow, self.states(clean), self.states(attacked))} if flow.field else {}
+        if flow.field is None:
+            return {}
+        return {"sodef": stability.describe(flow, self.states(clean), self.states(attacked), labels)}
 
     def surfaces(self) -> Mapping[str, Surface]:
         """Other scores to guide an attack: the backbone alone, and the head with all or part of its flow left out."""

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from seawall.data.images import ImageSet
 from seawall.defences.sodef import stability
+from seawall.defences.sodef.fields import Attractor
 from seawall.defences.sodef.flow import solving
 from seawall.defences.sodef.model import SODEF, ODEHead
 from seawall.runtime.devices import evaluating
@@ -47,6 +48,11 @@ def regularisers_alone(head: ODEHead, features: Tensor, labels: Tensor, *, penal
     return stability.released(head.flow.field, head.project(features), penalties)
 
 
+def gathering(head: ODEHead, features: Tensor, labels: Tensor, *, penalties: Penalties) -> Tensor:
+    """The released regularisers move the map too, so that the states gather near the field's equilibria."""
+    return without_flow(head, features, labels) + regularisers_alone(head, features, labels, penalties=penalties)
+
+
 def jointly(head: ODEHead, features: Tensor, labels: Tensor, *, regulariser: str, penalties: Penalties) -> Tensor:
     start = head.project(features)
     final = head.flow(start)
@@ -56,6 +62,18 @@ def jointly(head: ODEHead, features: Tensor, labels: Tensor, *, regulariser: str
     if regulariser == "steady-state":
         return loss + stability.steady_state(head.flow, final)
     return loss + stability.equation7(head.flow.field, start, penalties)
+
+
+def _follow_readout(model: SODEF, features: Tensor) -> None:
+    """Set the map to z0 so that each state starts in the basin of the class that the backbone predicts."""
+    field, readout, project = model.head.flow.field, model.readout, model.head.project
+    assert isinstance(field, Attractor)
+    scores = readout(features)
+    lead = (scores.amax(1) - scores.mean(1)).mean().clamp_min(1e-12)
+    placing = (field.directions - field.directions.mean(0)).T * (field.RADIUS / lead)
+    # A backbone that does not end in a linear layer has its scores as its features.
+    project.weight.copy_(placing @ readout.weight if isinstance(readout, nn.Linear) else placing)
+    project.bias.copy_(placing @ readout(torch.zeros_like(features[0])))
 
 
 class _TrainedParts(nn.ModuleList):
@@ -72,6 +90,7 @@ class HeadObjective(Objective):
     trained: tuple[str, ...]
     loss: HeadLoss
     cached: bool  # a batch holds the backbone's features, and not pixels
+    follows_readout: bool = False
 
     def learners(self, model: nn.Module) -> list[nn.Module]:
         assert isinstance(model, SODEF)
@@ -99,7 +118,10 @@ class HeadObjective(Objective):
         sample = images.sample(count, seed=0)
         with evaluating(model):
             features, labels = (sample if self.cached else encode(model.backbone, sample)).batch()
-        states = model.head.project(features.to(model.centres))
+        features = features.to(model.centres)
+        if self.follows_readout:
+            _follow_readout(model, features)
+        states = model.head.project(features)
         model.head.flow.fit(states[torch.linspace(0, len(states) - 1, min(len(states), FITTING_IMAGES)).long()])
         if final:
             for label in labels.unique():

@@ -56,7 +56,7 @@ def tisode(task: Task) -> Recipe:
 
 def sodef(task: Task) -> Recipe:
     """A backbone with SODEF's Lyapunov-stable ODE head."""
-    return _recipe(task, HeadOnBackbone())
+    return _recipe(task, HeadOnBackbone("attractor"))
 
 
 DEFENCE = Defence(recipes=[odenet, tisode, sodef], architectures=[HeadOnBackbone])

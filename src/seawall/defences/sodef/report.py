@@ -22,7 +22,7 @@ def _draw_shrinkage(axes: Axes, shares: Mapping[str, Sequence[float]], time: flo
     plots.draw_lines(
         axes, {name: [(time * i / (len(ys) - 1), y) for i, y in enumerate(ys)] for name, ys in shares.items()}
     )
-    axes.set(xlabel="time", ylabel="median length, relative to the start", ylim=(0, None))
+    axes.set(xlabel="time", ylabel="median share of the change that is left", ylim=(0, None))
 
 
 def _draw(details: Mapping[str, Any]) -> dict[str, Figure]:

@@ -14,6 +14,7 @@ LARGEST_EXPONENT = 5.0
 # Constraint (3) gives no number. The report counts a speed below this share of the state's length as small.
 SMALL_SPEED = 0.05
 EIGENVALUES_SHOWN, MOMENTS = 1280, 10
+RANDOM_CHANGE = "small random change"
 
 
 class Terms(NamedTuple):
@@ -93,18 +94,34 @@ def steady_state(flow: Flow, final: Tensor) -> Tensor:
     return 0.01 * total
 
 
-def _shrinkage(flow: Flow, states: Tensor, moved: Tensor) -> list[float]:
-    """The median length of a perturbation at each moment, as a share of its first length."""
-    shares, first = [1.0], lengths(moved - states).clamp_min(1e-12)
-    pair = torch.cat([states, moved])
-    for moment in range(MOMENTS):
-        pair = flow.between(pair, flow.time * moment / MOMENTS, flow.time * (moment + 1) / MOMENTS)
-        shares.append(float((lengths(pair[len(states) :] - pair[: len(states)]) / first).nan_to_num(0).median()))
+def _separation(states: Tensor, labels: Tensor) -> Tensor:
+    """The mean distance between the classes' mean states. One class has none, and counts as 1."""
+    present, places, counts = labels.unique(return_inverse=True, return_counts=True)
+    means = states.new_zeros(len(present), states.shape[1]).index_add_(0, places, states) / counts[:, None]
+    return torch.pdist(means.float().cpu()).mean() if len(present) > 1 else torch.ones(())
+
+
+def _shrinkage(flow: Flow, states: Tensor, moved: Tensor, labels: Tensor) -> list[float]:
+    """The median share of a change that is left at each moment, of the states that were moved.
+
+    Lengths are measured against the classes' separation at that moment, so shrinking everything counts for nothing.
+    """
+    rows = lengths(moved - states) > 1e-4 * lengths(states)
+    moved = moved[rows]
+
+    def sizes() -> Tensor:
+        return lengths(moved - states[rows]) / _separation(states, labels)
+
+    shares, first = [1.0], sizes()
+    for moment in range(MOMENTS if len(moved) else 0):
+        times = flow.time * moment / MOMENTS, flow.time * (moment + 1) / MOMENTS
+        states, moved = flow.between(torch.cat([states, moved]), *times).split([len(states), len(moved)])
+        shares.append(float((sizes() / first).nan_to_num(1, 1).median()))
     return shares
 
 
 @torch.no_grad()
-def describe(flow: Flow, states: Tensor, attacked: Tensor) -> dict[str, Any]:
+def describe(flow: Flow, states: Tensor, attacked: Tensor, labels: Tensor) -> dict[str, Any]:
     assert flow.field is not None
     count = min(len(states), max(2, 2**21 // states.shape[1] ** 2))
     some = states[:count]
@@ -119,12 +136,8 @@ def describe(flow: Flow, states: Tensor, attacked: Tensor) -> dict[str, Any]:
         "stable": (eigenvalues.real < 0).all(1),
     }
     noise = torch.randn(states.shape, generator=torch.Generator().manual_seed(0)).to(states)
-    changed = lengths(attacked - states) > 1e-4 * lengths(states)
-    shrinkage = {
-        "small random change": _shrinkage(flow, states, states + 0.01 * lengths(states)[:, None] * unit(noise))
-    }
-    if changed.any():
-        shrinkage["counterexamples"] = _shrinkage(flow, states[changed], attacked[changed])
+    changes = {RANDOM_CHANGE: states + 0.01 * lengths(states)[:, None] * unit(noise), "counterexamples": attacked}
+    shrinkage = {name: _shrinkage(flow, states, moved, labels) for name, moved in changes.items()}
     return {
         "images": count,
         "time": flow.time,
@@ -135,5 +148,6 @@ def describe(flow: Flow, states: Tensor, attacked: Tensor) -> dict[str, Any]:
         .double()
         .round(decimals=4)
         .tolist(),
-        "shrinkage": shrinkage,
+        "shrinkage": {name: shares for name, shares in shrinkage.items() if len(shares) > 1},
+        "change_left": shrinkage[RANDOM_CHANGE][-1],
     }
