@@ -42,18 +42,18 @@ def assemble_result(
     """With a folder, the work is saved there as it goes, and is resumed from there."""
     adapter, probe_passes = models.adapter, models.adapter.counter.count
 
-    def attack(models: Models, config: AuditConfig, name: str, title: str) -> tuple[Evidence, AuditLog]:
-        with progress_bar(title, progress) as update:
-            checkpoints = Checkpoints(folder, name) if folder else None
-            return run_audit(models, images, config, deadline=deadline, update=update, checkpoints=checkpoints)
+    def run(models: Models, config: AuditConfig, name: str, title: str, deadline: float) -> AuditResult:
+        def attack(config: AuditConfig, name: str, title: str) -> tuple[Evidence, AuditLog]:
+            with progress_bar(title, progress) as update:
+                checkpoints = Checkpoints(folder, name) if folder else None
+                return run_audit(models, images, config, deadline=deadline, update=update, checkpoints=checkpoints)
 
-    def run(models: Models, config: AuditConfig, name: str, title: str) -> AuditResult:
-        evidence, log = attack(models, config, name, title)
+        evidence, log = attack(config, name, title)
         refusal = log.findings.get(proving.REFUSED)
         if refusal and log.has_proofs:
             # A late refusal voids the earlier proofs, and what they covered was never attacked.
             void = AuditLog(findings={proving.REFUSED: refusal}, passes=log.passes, seconds=log.seconds)
-            evidence, log = attack(models, replace(config, proofs=False), f"unproved_{name}", f"{title} without proofs")
+            evidence, log = attack(replace(config, proofs=False), f"unproved_{name}", f"{title} without proofs")
             log.merge(void)
         provable = config.proofs and not refusal
         return AuditResult(
@@ -82,15 +82,20 @@ def assemble_result(
             read_images=lambda: images.pixels,
         )
 
-    result, started = run(models, config, "model", "Auditing"), time.monotonic()
+    alone = None
+    if isinstance(adapter.model, SitsOnBackbone) and isinstance(config.protocol, Seawall):
+        # The backbone goes first, so that a head gets no credit for a counterexample that only that search found.
+        backbone = adapter.for_model(adapter.model.undefended(), "backbone")
+        bare = Models(backbone, probe_behaviour(backbone, images.batch(slice(3))[0].to(adapter.device)))
+        halfway = (time.monotonic() + deadline) / 2
+        alone = run(bare, replace(config, prove=0), "backbone", "Auditing the backbone alone", halfway)
+        config = replace(config, transferred=alone.attacked_images)
+    result, started = run(models, config, "model", "Auditing", deadline), time.monotonic()
     details, passes = config.ranks.decide(lambda: _describe(adapter, images, result))
     seconds = time.monotonic() - started
     if metrics := about(adapter.model).metrics:
         details["training"] = metrics
-    if isinstance(adapter.model, SitsOnBackbone) and isinstance(config.protocol, Seawall):
-        backbone = adapter.for_model(adapter.model.undefended(), "backbone")
-        behaviour = probe_behaviour(backbone, images.batch(slice(3))[0].to(adapter.device))
-        alone = run(Models(backbone, behaviour), replace(config, prove=0), "backbone", "Auditing the backbone alone")
+    if alone:
         details["backbone"] = _beside_backbone(result, alone)
         passes, seconds = passes + alone.passes, seconds + alone.seconds
     return replace(

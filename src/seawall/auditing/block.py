@@ -31,6 +31,7 @@ CUT_SHORT = "The audit was cut short by its time budget. Its breaks are valid, b
 @dataclass(frozen=True)
 class Block:
     number: int
+    places: Tensor  # of its images in the audit
     origin: Tensor
     labels: Tensor
     deadline: float
@@ -68,6 +69,8 @@ def audit_block(models: Models, config: AuditConfig, block: Block) -> tuple[Evid
                 log=log,
                 journal=journal,
             )
+            if config.transferred and not isinstance(context, RandomisedContext):
+                _transfer(context, config.transferred(block.places, threat).to(block.origin))
             log.add_checks(*_attack(context, config))
             if isinstance(context, RandomisedContext):
                 worst.insert(0, context.nearest.point)
@@ -128,6 +131,12 @@ def _context(
         generator=stream(config.seed, block.number, index, 2),
         deadline=now + (block.deadline - now) / max(1, sum(later.eps > 0 for later in config.threats[: radii - index])),
     )
+
+
+def _transfer(context: AttackContext, points: Tensor) -> None:
+    images = (context.is_open & (points != context.origin).flatten(1).any(1)).nonzero()[:, 0]
+    with context.stage("transfer from the backbone"):
+        context.ledger.submit(context.threat, images, points[images])
 
 
 def _attack(context: AttackContext, config: AuditConfig) -> list[Check]:

@@ -1,6 +1,9 @@
 """What an audit runs, and on which models."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from seawall.auditing.protocols.catalogue import Protocol
 from seawall.auditing.protocols.outside import OutsideAttack
@@ -20,6 +23,8 @@ class AuditConfig:
     proofs: bool = True
     prove: float = 0.0  # the seconds of proof search for each image, over all the radii
     ranks: Ranks = ALONE
+    # Gives a point for each of these images within a threat: the counterexamples of the model's backbone.
+    transferred: Callable[[Tensor, Threat], Tensor] | None = None
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ def run_audit(
         origin, labels = (part.to(adapter.device) for part in images.batch(blocks[number]))
         block = Block(
             number=number,
+            places=blocks[number],
             origin=origin,
             labels=labels,
             deadline=now + (deadline - now) / (len(mine) - place),
