@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from seawall.data.images import ImageSet
+from seawall.data.symmetry import is_symmetric
 from seawall.models.foreign import is_library
 from seawall.runtime.errors import InputError, unknown
 from seawall.runtime.ranks import ALONE, Ranks
@@ -124,6 +125,7 @@ def configure(
         eps=parse_eps(settings["eps"]) if "eps" in settings else None,
         norm=str(settings.get("norm", "linf")).lower(),
         backbone=backbone is not None,
+        symmetric=images.shape[0] > 1 and is_symmetric(images),
     )
     name = source if isinstance(source, str) else recipe_name(source)
     recipe = make_recipe(source, task, registry)

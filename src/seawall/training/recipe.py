@@ -34,6 +34,7 @@ class Task:
         eps: The eps that was asked for, if any.
         norm: The norm that was asked for.
         backbone: Whether the run starts from a trained model.
+        symmetric: Whether these are colour images whose classes look the same in a mirror, as in most photos.
     """
 
     data: str = "fashion-mnist"
@@ -44,6 +45,7 @@ class Task:
     eps: float | None = None
     norm: str = "linf"
     backbone: bool = False
+    symmetric: bool = False
 
     def threat(self) -> Threat:
         """The threat to train against: the one that was asked for, or else the named data set's usual one."""
@@ -60,16 +62,16 @@ class Task:
         return round(max(of_full_set, min(of_full_set * 58_800 / self.images, 30)), 3)
 
     def augmentation(self) -> Augmentation:
-        """Small shifts of colour images. A mirror changes a digit or a letter, so only known sets get one."""
-        mirror = self.data in ("cifar10", "cifar100") or (self.paper and self.data != "mnist")
+        """Small shifts of colour images. A mirror changes a digit or a letter, so only symmetric sets get one."""
+        mirror = self.symmetric or (self.paper and self.data != "mnist")
         return Augmentation(flip=mirror, shift=2 if self.colour else 0)
 
 
 NAMED_TASKS = {
     "fashion-mnist": Task(),
     "mnist": Task("mnist"),
-    "cifar10": Task("cifar10", colour=True, images=49_000),
-    "cifar100": Task("cifar100", colour=True, classes=100, images=49_000),
+    "cifar10": Task("cifar10", colour=True, images=49_000, symmetric=True),
+    "cifar100": Task("cifar100", colour=True, classes=100, images=49_000, symmetric=True),
     "sample": Task("sample", images=5_880),
 }
 
