@@ -1,7 +1,7 @@
 """How much of a figure is the luck of which images, and which of a model's random draws, came up."""
 
 import torch
-from scipy.special import betaincinv, ndtri
+from scipy.special import betaincinv, ndtri, stdtrit
 from torch import Tensor
 
 LEVEL = 0.05
@@ -35,6 +35,19 @@ def expected_difference(first: Tensor, second: Tensor) -> tuple[float, tuple[flo
             variance += float(right.double().mean(0).var()) / draws + 1 / draws**2
     centre, half = float(padded.mean()), float(ndtri(1 - LEVEL / 2)) * variance**0.5
     return float(gains.mean()), (max(-1, centre - half), min(1, centre + half)), abs(centre) > half
+
+
+def difference_over_seeds(first: Tensor, second: Tensor) -> tuple[float, tuple[float, float], bool]:
+    """As `paired_difference`, for (images, seeds) tables of flags. The interval covers the luck of training too.
+
+    A few seeds say little of their own spread, so it is Student's, with Satterthwaite's degrees of freedom.
+    """
+    gains, (images, seeds) = first.double() - second.double(), first.shape
+    padded = torch.cat([gains.mean(1), torch.tensor([-1.0, 1.0])])
+    of_images, of_seeds = float(padded.var()) / images, float(gains.mean(0).var()) / seeds
+    freedom = (of_images + of_seeds) ** 2 / (of_images**2 / (images + 1) + of_seeds**2 / (seeds - 1))
+    mean, half = float(gains.mean()), float(stdtrit(freedom, 1 - LEVEL / 2)) * (of_images + of_seeds) ** 0.5
+    return mean, (max(-1, mean - half), min(1, mean + half)), abs(mean) > half
 
 
 def expected_accuracy(right: Tensor) -> tuple[float, tuple[float, float]]:

@@ -22,7 +22,8 @@ from seawall.report.tables import Table
 from seawall.runtime.seeds import stream
 from seawall.threats.linf import Linf
 
-REDUCED = {"small": ("ECOC(16,4)", "ECOC(16,2)", "ECOC(16,1)"), "smoke": ("ECOC(16,4)", "ECOC(16,1)")}
+SIXTEEN_BITS = "ECOC(16,4)", "ECOC(16,2)", "ECOC(16,1)"
+REDUCED = {"large": SIXTEEN_BITS, "small": SIXTEEN_BITS, "smoke": ("ECOC(16,4)", "ECOC(16,1)")}
 DATA = {"small": "fashion-mnist", "paper": "cifar10"}
 CURVE_ATTACK = "PGD-cw-es"
 HISTOGRAM_ATTACKS = "FGSM", "PGD-es", "PGD-cw-es"
@@ -35,7 +36,7 @@ def _specs(workspace: Workspace) -> list[ModelSpec]:
 
 def _radii(workspace: Workspace) -> list[float]:
     """The paper goes to 0.08 on CIFAR-10. Grey images hold out for longer."""
-    count = {"paper": 8, "small": 4, "smoke": 2}[workspace.scale]
+    count = {"paper": 8, "smoke": 2}.get(workspace.scale, 4)
     return [round((0.08 if workspace.colour else 0.24) * step / count, 3) for step in range(count + 1)]
 
 

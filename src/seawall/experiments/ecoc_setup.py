@@ -20,6 +20,13 @@ class Size:
 OUR_OPTIMISER = {**RATES, "batch_size": 64, "momentum": 0.8, "weight_decay": 0, "checks": 1}
 SIZES = {
     "paper": Size(2000, EcocPaper(), "standard", {}, {}),
+    "large": Size(
+        500,
+        EcocPaper(50, CarliniWagner(steps=30, searches=3, lr=0.1, first_constant=0.3)),
+        "standard",
+        {"network": "table5", "width": 1, "epochs": 6, **RATES, "batch_size": 128, "weight_decay": 0.02, "checks": 1},
+        {"eps_warmup": 0.5},
+    ),
     "small": Size(
         200,
         EcocPaper(20, CarliniWagner(steps=30, searches=3, lr=0.1, first_constant=0.3)),
@@ -71,12 +78,9 @@ def _scaled(workspace: Workspace, spec: ModelSpec) -> ModelSpec:
 
 
 def model(workspace: Workspace, name: str) -> ModelSpec:
-    """One of Tables 2 and 3."""
-    return _scaled(workspace, MODELS[name])
-
-
-def adversarial_model(workspace: Workspace, name: str) -> ModelSpec:
-    """One of Table 4, with the paper's training attack at every scale."""
+    """Those of Table 4 have the paper's training attack at every scale."""
+    if name in MODELS:
+        return _scaled(workspace, MODELS[name])
     spec = ADVERSARIAL_MODELS[name].with_settings(
         eps=eps(workspace), bits=16, code="random", step_size=1 / 3, eps_warmup=0
     )
@@ -84,7 +88,9 @@ def adversarial_model(workspace: Workspace, name: str) -> ModelSpec:
 
 
 def baseline(workspace: Workspace, rival: ModelSpec) -> ModelSpec:
-    """A PGD-trained CNN that gets as long to train as its rival took."""
+    """A PGD-trained CNN that gets as long to train as its rival took. At the large scale, its default is less work."""
+    if workspace.scale == "large":
+        return ModelSpec(BASELINE, "pgd-at", {"eps": eps(workspace)})
     settings = {
         "network": "cnn",
         "width": 0.1 if workspace.scale == "smoke" else 0.5,

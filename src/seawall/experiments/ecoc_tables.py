@@ -13,7 +13,7 @@ from seawall.report import wording
 from seawall.report.tables import Table
 
 SHARED, VOTING = "Independent members beat shared ones", "ECOC beats soft voting"
-INDIVIDUAL, PLAIN = "IndAdvT beats RegAdvT", "ECOC beats PGD training in equal time"
+INDIVIDUAL, PLAIN = "IndAdvT beats RegAdvT", "ECOC beats PGD training that takes no longer"
 CLAIMS = [
     *((SHARED, f"ECOC({bits},1)", f"ECOC({bits},{heads})") for bits in (16, 32, 64) for heads in (2, 4)),
     *((VOTING, "ECOC(16,1)", f"ENSEMBLE{members}") for members in (6, 16)),
@@ -33,8 +33,7 @@ class PaperTable:
     image_factor: float = 1  # at the small scale, where cheaper attacks leave time for more images
 
     def specs(self, workspace: Workspace) -> list[ModelSpec]:
-        make = setup.adversarial_model if self.published is TABLE_4 else setup.model
-        return [make(workspace, name) for name in self.reduced.get(workspace.scale, self.published)]
+        return [setup.model(workspace, name) for name in self.reduced.get(workspace.scale, self.published)]
 
     def images(self, workspace: Workspace) -> int:
         return min(
@@ -90,14 +89,15 @@ class PaperTable:
 
 PAIR = "SIMPLE", "ECOC(16,1)"
 FIVE = "SIMPLE", "ENSEMBLE6", "ECOC(16,4)", "ECOC(16,2)", "ECOC(16,1)"
-ADVERSARIAL = {"small": ("IndAdvT 2", "IndAdvT 5", "RegAdvT 2", "RegAdvT 5"), "smoke": ("IndAdvT 2", "RegAdvT 2")}
+TWO_STEPS = "IndAdvT 2", "RegAdvT 2"
+ADVERSARIAL = {"large": TWO_STEPS, "small": ("IndAdvT 2", "IndAdvT 5", "RegAdvT 2", "RegAdvT 5"), "smoke": TWO_STEPS}
 EXPERIMENTS = {
     "ecoc-table2": PaperTable(
-        TABLE_2, "CIFAR-10", {"small": PAIR, "smoke": PAIR}, "ECOC(16,1)", COLUMNS, 0.5
+        TABLE_2, "CIFAR-10", {"large": FIVE, "small": PAIR, "smoke": PAIR}, "ECOC(16,1)", COLUMNS, 0.5
     ).experiment("Ten attacks on single networks, voting ensembles and ECOC, on CIFAR-10.", "cifar10", "cifar10"),
-    "ecoc-table3": PaperTable(TABLE_3, "Fashion-MNIST", {"small": FIVE, "smoke": FIVE}, "ECOC(16,1)").experiment(
-        "The same on Fashion-MNIST.", "fashion-mnist", "fashion-mnist"
-    ),
+    "ecoc-table3": PaperTable(
+        TABLE_3, "Fashion-MNIST", dict.fromkeys(("large", "small", "smoke"), FIVE), "ECOC(16,1)"
+    ).experiment("The same on Fashion-MNIST.", "fashion-mnist", "fashion-mnist"),
     "ecoc-table4": PaperTable(TABLE_4, "CIFAR-10", ADVERSARIAL, "IndAdvT 2", ("PGD-es", "PGD-cw-es"), 2).experiment(
         "IndAdvT against RegAdvT.", "fashion-mnist", "cifar10"
     ),

@@ -47,13 +47,16 @@ def audited(result: AuditResult) -> str:
     return points(result.robust_accuracy) + ("" if result.reliable else " (not reliable)")
 
 
+def verdict(difference: float, beyond_noise: bool) -> str:
+    return "cannot be told" if not beyond_noise else "holds" if difference > 0 else "fails"
+
+
 def claims(statements: Sequence[tuple[str, str, str]], audits: Mapping[str, AuditResult]) -> Table:
     """Each statement is a claim, the model that it puts ahead, and the model that it puts behind."""
     rows = []
     for claim, ahead, behind in statements:
         if ahead in audits and behind in audits:
             difference, interval, real = paired_difference(audits[ahead].robust, audits[behind].robust)
-            verdict = "within noise" if not real else "holds" if difference > 0 else "does not hold"
-            rows.append((claim, ahead, behind, points(difference), wording.span(interval), verdict))
+            rows.append((claim, ahead, behind, points(difference), wording.span(interval), verdict(difference, real)))
     caption = f"Robust accuracy by our audit at {wording.threat(next(iter(audits.values())))}, paired image by image."
     return Table(("claim", "model", "against", "points ahead", "95% interval", "verdict"), rows, caption)

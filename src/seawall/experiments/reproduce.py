@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from seawall.experiments import ecoc_figures, ecoc_tables, sodef_figures, sodef_tables
+from seawall.experiments import ecoc_claims, ecoc_figures, ecoc_tables, sodef_figures, sodef_tables
 from seawall.experiments.experiment import Experiment
 from seawall.experiments.workspace import SCALES, Workspace, slug
 from seawall.report import plots, wording
@@ -16,7 +16,7 @@ from seawall.training import runs
 SUFFIXES = "md", "tex", "csv", "png"
 EXPERIMENTS: dict[str, Experiment] = {
     name: experiment
-    for module in (ecoc_tables, ecoc_figures, sodef_tables, sodef_figures)
+    for module in (ecoc_tables, ecoc_claims, ecoc_figures, sodef_tables, sodef_figures)
     for name, experiment in module.EXPERIMENTS.items()
 }
 
@@ -24,7 +24,8 @@ EXPERIMENTS: dict[str, Experiment] = {
 def open_workspace(name: str, out: Path, scale: str, data: str | None, device: Device) -> Workspace:
     experiment = look_up("experiment", name, EXPERIMENTS)
     look_up("scale", scale, dict.fromkeys(SCALES))
-    return Workspace(out.expanduser(), scale, data or experiment.data.get(scale, "sample"), choose_device(device))
+    data = data or experiment.data.get("paper" if scale == "large" else scale, "sample")
+    return Workspace(out.expanduser(), scale, data, choose_device(device))
 
 
 def estimate(name: str, workspace: Workspace) -> str:

@@ -34,7 +34,7 @@ from seawall.training.config import RunConfig, configure
 from seawall.training.loop import Trainer
 from seawall.training.runner import TrainingRun
 
-SCALES = "smoke", "small", "paper"
+SCALES = "smoke", "small", "large", "paper"
 SEED = 0
 BATCH_SIZE = 100
 # A baseline learns at the rates of the models that it is compared with.
@@ -52,6 +52,7 @@ class ModelSpec:
     settings: Mapping[str, Any] = field(default_factory=dict)
     paper: bool = False
     backbone: ModelSpec | None = None
+    seed: int = SEED
 
     def with_settings(self, **settings: Any) -> ModelSpec:
         return replace(self, settings={**self.settings, **settings})
@@ -113,7 +114,7 @@ class Workspace:
         return int((predicted == examples[1]).sum()) / len(predicted)
 
     def folder(self, spec: ModelSpec) -> Path:
-        return self.out / "runs" / slug(f"{self.data_name} {self.scale} {spec.name}")
+        return self.out / "runs" / slug(f"{self.data_name} {self.scale} {spec.name} {spec.seed or ''}")
 
     def config(self, spec: ModelSpec) -> RunConfig:
         registry, images = catalogue.registry(), self.splits[0]
@@ -124,7 +125,7 @@ class Workspace:
             data_name=self.data if self.data in NAMED else "",
             paper=spec.paper,
             settings=spec.settings,
-            seed=SEED,
+            seed=spec.seed,
             backbone=open_backbone(self.model(spec.backbone).cpu(), images.shape, registry) if spec.backbone else None,
         )
 
