@@ -8,7 +8,7 @@ from torch import nn
 
 import seawall
 
-EPS = {"linf": 0.012, "l2": 0.08}
+EPS = {"linf": 0.012, "l2": 0.08, "l1": 0.25, "l0": 1}
 
 
 @dataclass
@@ -31,20 +31,43 @@ class Case:
             weight, bias = torch.cat([0 * weight, weight]), torch.cat([0 * bias, bias])
         x = self.x.flatten(1).double()[:, None]
         slope = weight[self.y][:, None] - weight
-        worst = x + best_change(-slope, x, norm, eps)
+        worst = x + best_change(-slope, x, norm, eps, self.x.shape[1])
         leads = (slope * worst).sum(2) + bias[self.y][:, None] - bias
         return leads.scatter(1, self.y[:, None], torch.inf).amin(1)
 
     def robust(self, norm="linf", eps=None):
         return self.worst_lead(norm, eps) > 0
 
+    def distances(self, model=None, norm="linf", **options):
+        options = {"proofs": False, "progress": False} | options
+        return seawall.audit(model or self.model, (self.x, self.y), norm=norm, **options)
 
-def best_change(slope, x, norm, eps):
+    def distance(self, norm="linf"):
+        """Each image's true distance from an error."""
+        low = torch.zeros(len(self.y), 1, 1, dtype=torch.float64)
+        high = low + self.x[0].numel()
+        for _ in range(34):
+            middle = (low + high) / 2
+            stands = self.robust(norm, middle.floor() if norm == "l0" else middle)[:, None, None]
+            low, high = torch.where(stands, middle, low), torch.where(stands, high, middle)
+        return (high.round() if norm == "l0" else high).flatten() * self.robust(norm, 0)
+
+
+def best_change(slope, x, norm, eps, channels=1):
     def change(scale):
         return (x + scale * slope).clamp(0, 1) - x
 
     if norm == "linf":
         return (x + eps * slope.sign()).clamp(0, 1) - x
+    to_corner = change(1e30)
+    if norm == "l1":
+        order = slope.abs().argsort(-1, descending=True)
+        room = to_corner.abs().gather(-1, order)
+        spent = torch.minimum(room, eps - room.cumsum(-1) + room).clamp(min=0)
+        return spent.scatter(-1, order, spent) * slope.sign()
+    if norm == "l0":
+        gains = (to_corner * slope).unflatten(-1, (channels, -1)).sum(-2)
+        return to_corner * (gains.argsort(-1, descending=True).argsort(-1) < eps).tile(channels)
     low, high = torch.zeros_like(slope[..., :1]), torch.full_like(slope[..., :1], 1e3)
     for _ in range(36):
         middle = (low + high) / 2
@@ -76,10 +99,15 @@ class Wrapped(nn.Module):
         return self.after(self.model(self.before(x)))
 
 
+def size(change, norm):
+    if norm == "l0":
+        return (change != 0).any(1).flatten(1).sum(1).double()
+    return change.flatten(1).norm(p={"linf": torch.inf, "l2": 2, "l1": 1}[norm], dim=1)
+
+
 def assert_valid(result, model, x, y):
     """Every claim of a result holds when it is checked from outside."""
-    change = (result.adversarial.double() - x.double()).flatten(1)
-    assert change.norm(p=torch.inf if result.norm == "linf" else 2, dim=1).max() <= result.eps + 1e-6
+    assert size(result.adversarial.double() - x.double(), result.norm).max() <= result.eps + 1e-6
     assert result.adversarial.min() >= 0
     assert result.adversarial.max() <= 1
     assert torch.equal(result.adversarial[result.robust], x[result.robust])

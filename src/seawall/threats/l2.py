@@ -18,6 +18,7 @@ MINIMISING_STEPS = 3
 
 class L2(Threat):
     norm, title = "l2", "L2"
+    meaning = "a change of Euclidean length up to {}, spread over the pixels in any way"
     smallest_window = 3
 
     def size(self, change: Tensor) -> Tensor:
@@ -29,7 +30,7 @@ class L2(Threat):
         change = point - origin
         wanted = change.square().flatten(1)
         room = (point.clamp(0, 1) - origin).square_().flatten(1)
-        budget = (self.eps * (1 - TOLERANCE)) ** 2
+        budget = (self.radius(wanted) * (1 - TOLERANCE)) ** 2
         t_squared = (budget / wanted.sum(1, keepdim=True).clamp_min(1e-30)).clamp_(max=1)
         for _ in range(NEWTON_STEPS):
             asked = wanted * t_squared
@@ -47,7 +48,7 @@ class L2(Threat):
         return unit(gradient * free)
 
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        return self.project(origin, origin + self.eps * unit(normal(origin, generator)))
+        return self.project(origin, origin + self.radius(origin) * unit(normal(origin, generator)))
 
     def snap(self, origin: Tensor, point: Tensor) -> Tensor:
         def rounded(share: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from seawall.threats.windows import Generator, random_signs, random_windows
 
 class Linf(Threat):
     norm, title = "linf", "Linf"
+    meaning = "a change of up to {} to every pixel"
 
     def size(self, change: Tensor) -> Tensor:
         return change.abs().flatten(1).amax(1)
@@ -23,13 +24,14 @@ class Linf(Threat):
             )
 
     def project(self, origin: Tensor, point: Tensor) -> Tensor:
-        return (point - origin).clamp_(-self.eps, self.eps).add_(origin).clamp_(0, 1)
+        radius = self.radius(point)
+        return (point - origin).clamp_(-radius, radius).add_(origin).clamp_(0, 1)  # type: ignore[arg-type]
 
     def direction(self, gradient: Tensor, point: Tensor) -> Tensor:
         return gradient.sign()
 
     def sample(self, origin: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        return (origin + self.eps * uniform(origin, generator)).clamp_(0, 1)
+        return (origin + self.radius(origin) * uniform(origin, generator)).clamp_(0, 1)
 
     def snap(self, origin: Tensor, point: Tensor) -> Tensor:
         reach = self.eps + TOLERANCE / 2

@@ -1,13 +1,13 @@
 """Threat models: all norm geometry lives here. Images are (batch, ...) tensors of pixels in [0, 1]."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from seawall.runtime.rows import where_rows
+from seawall.runtime.rows import per_row, where_rows
 from seawall.threats.windows import Generator, random_windows
 
 LEVELS = 255
@@ -22,8 +22,12 @@ class Threat(ABC):
     """The points within `eps` of an image that are also images."""
 
     eps: float
+    # A radius for each row, which `project`, `direction`, `climb` and `sample` take in place of eps.
+    radii: Tensor | None = field(default=None, compare=False, repr=False, kw_only=True)
     norm: ClassVar[str]  # as users type it
     title: ClassVar[str]  # as reports print it
+    meaning: ClassVar[str] = "a change of size {}"  # the budget in plain words, with a place for eps
+    smallest: ClassVar[float] = 0.0  # the least radius above 0 that allows a change, where the norm counts
     smallest_window: ClassVar[int] = 1  # the side of the least square that `square_move` can change
 
     @abstractmethod
@@ -59,6 +63,34 @@ class Threat(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Refuse an eps that cannot be what the user meant."""
+
+    def climb(
+        self, origin: Tensor, point: Tensor, gradient: Tensor, size: float | Tensor, memory: dict[str, Tensor]
+    ) -> Tensor:
+        """The allowed point after one of many steps up a gradient. `size` is a share of eps.
+
+        `memory` lasts for one attack, and each tensor in it has one entry for each row.
+        """
+        return self.leap(origin, point, gradient, size)
+
+    def leap(self, origin: Tensor, point: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
+        """The allowed point after one step of steepest ascent."""
+        return self.project(origin, self.direction(gradient, point).mul_(size * self.radius(point)).add_(point))
+
+    def below(self, distance: Tensor) -> Tensor:
+        """The largest radius at which a counterexample would be nearer than one at this distance."""
+        return distance * (1 - ROUNDING_SLACK)
+
+    def fitted(self, eps: float) -> Self:
+        """The threat of this norm with about this radius. It must be one that a user could ask for."""
+        return replace(self, eps=eps)
+
+    def radius(self, like: Tensor) -> float | Tensor:
+        """eps, or each row's radius in a shape that broadcasts against `like`."""
+        return self.eps if self.radii is None else per_row(self.radii.to(like), like)
+
+    def with_radii(self, radii: Tensor) -> Self:
+        return replace(self, radii=radii)
 
     def square_start(self, origin: Tensor, generator: Generator) -> Tensor:
         """Square Attack's first point."""
@@ -99,4 +131,4 @@ class Threat(ABC):
         return where_rows(self.contains(origin, point), point, origin)
 
     def scaled(self, factor: float) -> Threat:
-        return type(self)(self.eps * factor)
+        return replace(self, eps=self.eps * factor, radii=None if self.radii is None else self.radii * factor)
