@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import nn
 
-from seawall.nets.compact import cnn, resnet
+from seawall.nets.compact import cnn, resnet, smooth_resnet
 from seawall.nets.sparse import SparseCNN
 from seawall.nets.table5 import Table5
 from seawall.runtime.errors import look_up
@@ -14,6 +14,7 @@ NETWORKS: dict[str, Callable[[tuple[int, int, int], int, float], nn.Module]] = {
     "table5": Table5,
     "cnn": cnn,
     "resnet": resnet,
+    "smooth-resnet": smooth_resnet,
     "sparse-cnn": SparseCNN,
     "strided-sparse-cnn": partial(SparseCNN, strided=True),
 }

@@ -34,8 +34,8 @@ def cnn(shape: tuple[int, int, int], outputs: int, width: float = 1.0) -> nn.Mod
     )
 
 
-def _normalised(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+def _normalised(inputs: int, outputs: int, stride: int, activation: type[nn.Module] = nn.ReLU) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), activation()]
 
 
 class Residual(nn.Sequential):
@@ -53,6 +53,21 @@ def resnet(shape: tuple[int, int, int], outputs: int, width: float = 1.0) -> nn.
         Residual(*_normalised(b, b, 1), *_normalised(b, b, 1)),
         *_normalised(b, c, 2),
         Residual(*_normalised(c, c, 1), *_normalised(c, c, 1)),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(c, outputs),
+    )
+
+
+def smooth_resnet(shape: tuple[int, int, int], outputs: int, width: float = 1.0) -> nn.Module:
+    """Five wide convolutions with BatchNorm and SiLU. Adversarial training gains more from width than from depth."""
+    a, b, c = scaled_counts(width, 48, 96, 192)
+    return nn.Sequential(
+        *_normalised(shape[0], a, 2, nn.SiLU),
+        *_normalised(a, b, 2, nn.SiLU),
+        Residual(*_normalised(b, b, 1, nn.SiLU)),
+        *_normalised(b, c, 2, nn.SiLU),
+        Residual(*_normalised(c, c, 1, nn.SiLU)),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         nn.Linear(c, outputs),
