@@ -1,6 +1,8 @@
 """Editing an audit's folder, carelessly or with every hash put right."""
 
+import html
 import json
+import re
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,6 +11,12 @@ from safetensors.torch import load_file, save_file
 import seawall
 from seawall.auditing.stored import write_result
 from seawall.runtime.outputs import output_folder
+
+LINEAR = "from torch import nn\n\ndef build():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 2))\n"
+
+
+def as_text(page):
+    return " ".join(html.unescape(re.sub(r"<style>.*</style>|<[^>]*>", " ", page, flags=re.DOTALL)).split())
 
 
 @dataclass

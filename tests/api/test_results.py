@@ -91,11 +91,11 @@ def test_compare_pairs_like_audits_and_refuses_others(cli, audited, cnn_run, tmp
     status, printed, _ = cli("compare", audited, tmp_path / "again", "--out", tmp_path / "table")
     assert status == 0
     assert "within noise" in printed
-    assert {path.suffix for path in (tmp_path / "table").iterdir()} == {".md", ".tex", ".csv", ".html"}
+    assert {path.suffix for path in (tmp_path / "table").iterdir()} == {".md", ".tex", ".csv", ".html", ".pdf"}
     others = {
         "threats differ": ["--eps", 0.05],
         "L2": ["--eps", 0.1, "--norm", "l2"],
-        "images": ["--eps", 0.1, "--seed", 1],
+        "images": ["--eps", 0.1, "--sample", 1],
     }
     for reason, options in others.items():
         cli("audit", cnn_run, *SHORT, *options, "--out", tmp_path / reason)

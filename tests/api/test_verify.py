@@ -228,7 +228,7 @@ def test_an_audit_that_was_cut_short_verifies_and_is_labelled(cli, audited, cnn_
     status, printed, _ = cli("verify", tmp_path / "hasty")
     assert (status, "Confirmed, and cut short" in printed, "fresh attack lowers" in printed) == (0, True, True)
     status, printed, _ = cli("compare", audited.folder, tmp_path / "hasty", "--out", tmp_path / "table")
-    assert (status, printed.count("cut short")) == (0, 2)
+    assert (status, printed.count("cut short")) == (0, 3)
     assert "cut short" in (tmp_path / "table/models.csv").read_text()
 
 

@@ -102,7 +102,9 @@ def test_the_demo_trains_audits_and_reports(cli, tmp_path, monkeypatch):
     overview = demo(tmp_path / "demo", fraction=0.05)[0]
     page = (tmp_path / "demo" / "report.html").read_text()
     assert [row[0] for row in overview.rows] == [name for name, *_ in MODELS]
-    assert all(f"<h2>{row[0]}</h2>" in page and f"Robust accuracy<b>{row[2]}" in page for row in overview.rows)
+    assert all(
+        f"<summary>{row[0]}</summary>" in page and f"Robust accuracy<b>{row[2]}" in page for row in overview.rows
+    )
     assert demo(tmp_path / "demo", fraction=0.05)[0] == overview
     monkeypatch.setattr("seawall.api.demo.demo", lambda *_: [overview])
     printed = cli("demo", "--out", tmp_path / "demo")[1].split()

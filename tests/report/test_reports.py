@@ -1,14 +1,13 @@
 """What the page and the terminal show of an audit."""
 
 import csv
-import html
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from audit_helpers import NoAttack, with_noise
+from audit_helpers import LINEAR, NoAttack, as_text, with_noise
 from oracle import Case, Wrapped, linear_case
 from safetensors.torch import save_file
 
@@ -18,11 +17,6 @@ from seawall.data.decoding import read_images
 from seawall.report import wording
 
 STORED = Path(__file__).parents[1] / "stored"
-LINEAR = "from torch import nn\n\ndef build():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 2))\n"
-
-
-def as_text(page):
-    return " ".join(html.unescape(re.sub(r"<style>.*</style>|<[^>]*>", " ", page, flags=re.DOTALL)).split())
 
 
 @pytest.fixture

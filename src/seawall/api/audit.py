@@ -10,21 +10,23 @@ from typing import Any
 
 import torch
 
+from seawall.api.sampling import choose_images, images_for, require_sample
 from seawall.auditing.assembly import assemble_result
 from seawall.auditing.checkpoints import SCRATCH_FILES, Checkpoints
-from seawall.auditing.config import AuditConfig, Models
+from seawall.auditing.config import AuditConfig
 from seawall.auditing.consistency import SUMMARY, TENSORS
 from seawall.auditing.locations import Locations, locate, without_folders
+from seawall.auditing.models import Models
 from seawall.auditing.protocols.catalogue import PROTOCOLS, Protocol
+from seawall.auditing.protocols.default import Seawall
 from seawall.auditing.protocols.outside import OutsideAttack, name_attacks
 from seawall.auditing.provenance import Provenance, take_provenance, weights_digest
+from seawall.auditing.question import Class, Targets
 from seawall.auditing.result import AuditResult
 from seawall.auditing.search.effort import EFFORTS
 from seawall.auditing.sharing import shareable
 from seawall.auditing.stored import load_audit, write_result
-from seawall.data.classes import with_classes
-from seawall.data.images import ImageSet
-from seawall.data.sources import Data, load_test
+from seawall.data.sources import Data
 from seawall.defences.catalogue import find_section
 from seawall.models.about import about
 from seawall.models.adapter import CallOptions, Model, adapted
@@ -41,7 +43,6 @@ from seawall.runtime.progress import tell
 from seawall.runtime.ranks import together
 from seawall.threats.catalogue import Eps, make_threat
 from seawall.threats.threat import Threat
-from seawall.training import runs
 
 REPORT, IMAGES = "report.html", "images"
 
@@ -49,7 +50,7 @@ REPORT, IMAGES = "report.html", "images"
 def audit(
     model: Model,
     data: Data,
-    eps: Eps | Iterable[Eps],
+    eps: Eps | Iterable[Eps] | None = None,
     norm: str = "linf",
     effort: str = "standard",
     seed: int = 0,
@@ -57,6 +58,10 @@ def audit(
     out: storage.PathLike | None = None,
     save_images: bool = False,
     n: int | None = None,
+    sample: int | str = 0,
+    targets: Targets | None = None,
+    reject: Class | None = None,
+    classes: Iterable[Class] | None = None,
     split_of: storage.PathLike | None = None,
     minutes: float | None = None,
     prove: float | None = None,
@@ -75,20 +80,27 @@ def audit(
 ) -> AuditResult:
     """Attack a classifier, and count the images that it gets right whatever the attacks do within `eps`.
 
+    With no `eps`, it finds each image's nearest counterexample, which gives that count at every eps.
     Where the model allows it, the audit also proves images robust, which gives a lower bound beside that count.
 
     Args:
         model: Maps (batch, channels, height, width) pixels in [0, 1] to class scores. It is left as it was found.
         data: A pair (images, labels), a Dataset, a DataLoader, a path or a data set's name.
         eps: The radius in pixel units, such as 0.03 or "8/255". Several values give an accuracy curve.
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1" or "l0". L0 counts pixels, so all channels of one pixel count once.
         effort: "quick", "standard" or "thorough".
-        seed: The seed of every random choice.
+        seed: The seed of every random choice of the attacks.
         out: A folder for the result and its report. The same call again resumes the audit, or loads it. It holds
             perturbations and hashes, and of the images only those in the report's gallery.
         save_images: Also write the 8-bit counterexamples as PNG files, in the folder `images` inside `out`. Each
             smaller eps of a curve has a folder inside that.
-        n: Audit a random sample of this many images.
+        n: Audit a sample of this many images.
+        sample: The seed of that sample, or "first" for the first `n` images.
+        targets: Only these answers count as a break: a class, a dict from a label to a list of classes, or a tensor
+            with one class for each image. A class is an index or a name. An image with no target is left out.
+            The dict's key None stands for every label.
+        reject: The class that means "don't know". It is no break under attack, but a clean image must get its label.
+        classes: The classes that the model may answer with. Its other scores are ignored.
         split_of: A run's folder. Audit on the images that it held out, at its image size.
         minutes: Stop attacking after this long. The result is then labelled as cut short.
         prove: Search for a proof or a counterexample for at most this many seconds on each image that is still open.
@@ -111,6 +123,7 @@ def audit(
     require_whole(seed=seed, n=n, batch_size=batch_size)
     require_positive(n=n, minutes=minutes, batch_size=batch_size)
     require_seconds(prove=prove)
+    require_sample(sample)
     if prove and not proofs:
         raise InputError("prove gives time to proofs, but proofs are switched off. Leave one of the two out.")
     if save_images and out is None:
@@ -118,7 +131,8 @@ def audit(
     deadline = time.monotonic() + 60 * (minutes or math.inf)
     with ExitStack() as stack:
         config = AuditConfig(
-            threats=_threats(norm, eps),
+            threats=_threats(norm, 0 if eps is None else eps),
+            bounded=eps is not None,
             protocol=look_up("protocol", protocol, PROTOCOLS) if isinstance(protocol, str) else protocol,
             effort=effort,
             seed=int(seed),
@@ -132,18 +146,21 @@ def audit(
             files = SUMMARY, TENSORS, REPORT, *SCRATCH_FILES
             folder = stack.enter_context(draft_folder(out, "audit", record=SUMMARY, files=files, ranks=ranks))
         with torch.inference_mode(False):
-            images = _images_for(model, data, split_of).sample(n or 2**62, seed)
+            images = images_for(model, data, split_of)
         if save_images:
             saved_images.require_png_channels(images.shape[0])
 
         options = CallOptions(mean=mean, std=std, output=output, device=device, batch_size=batch_size, scores=scores)
         adapter = stack.enter_context(adapted(model, images, options, seed))
-        images = adapter.match_labels(images)
+        images, question, described = choose_images(
+            adapter, images, data, n=n, sample=sample, targets=targets, reject=reject, classes=classes
+        )
         models = Models(
             adapter,
             behaviour=probe_behaviour(adapter, images.batch(slice(3))[0].to(adapter.device)),
             surrogates=[adapter.for_model(other, "surrogate") for other in _functions("surrogates", surrogates)],
         )
+        config = _fitted(replace(config, question=question), models)
         locations = locate(about(model), data, folder.destination) if folder else Locations()
         provenance = take_provenance(models, images, _settings(config, models, minutes), locations)
         if folder:
@@ -154,7 +171,7 @@ def audit(
             result = replace(load_audit(folder.path), read_images=lambda: images.pixels)
         else:
             result = assemble_result(
-                models, images, config, provenance, deadline=deadline, folder=folder, progress=progress
+                models, images, config, provenance, described, deadline=deadline, folder=folder, progress=progress
             )
             if folder:
                 result = replace(shareable(result), folder=folder.destination)
@@ -179,22 +196,24 @@ def _threats(norm: str, eps: Eps | Iterable[Eps]) -> list[Threat]:
     return sorted({make_threat(norm, value) for value in values}, key=lambda threat: threat.eps)
 
 
-def _images_for(model: Model, data: Data, split_of: storage.PathLike | None) -> ImageSet:
-    """A model that seawall opened knows its image size and its class names; one that it trained, its images too."""
-    known = about(model)
-    shape, seen = known.shape, known.seen
-    if split_of:
-        shape, seen = runs.read_run(split_of).plan.inputs.shape, runs.read_seen(Path(split_of).expanduser())
-    images = load_test(data, shape, seen)
-    if known.plan and images.shape != known.shape:
-        raise InputError(f"The model takes images of shape {known.shape}, but these have shape {images.shape}.")
-    return with_classes(images, known.class_names, known.aliases) if known.class_names else images
+def _fitted(config: AuditConfig, models: Models) -> AuditConfig:
+    """With the threat of an audit that has no eps. What the protocol or the model cannot answer is refused."""
+    if not isinstance(config.protocol, Seawall) and not (config.bounded and config.question.is_plain):
+        raise InputError(
+            f"Use the default protocol: {config.protocol.name} needs an eps, and takes no targets, reject or classes."
+        )
+    if config.bounded:
+        return config
+    if models.behaviour.randomised:
+        raise InputError("The model is randomised, so an image has no one distance from an error. Give an eps.")
+    return replace(config, threats=[config.threats[0].whole_box(models.adapter.pixels)])
 
 
 def _settings(config: AuditConfig, models: Models, minutes: float | None) -> dict[str, Any]:
     options, normalise = models.adapter.options, models.adapter.call.normalise
     return {
-        "eps": [threat.eps for threat in reversed(config.threats)],
+        "eps": [threat.eps for threat in reversed(config.threats)] if config.bounded else None,
+        **config.question.as_settings(),
         "norm": config.threats[0].norm,
         "protocol": without_folders(repr(config.protocol)),
         "effort": config.effort,

@@ -13,14 +13,15 @@ from seawall.auditing.result import AuditResult
 from seawall.auditing.stored import load_audit
 from seawall.data.sources import Data
 from seawall.defences.catalogue import find_section
-from seawall.report.comparison import FILES, comparison_files, comparison_tables
+from seawall.report.comparison import FILES, comparison_files, comparison_tables, winner
+from seawall.report.pages import tables_html
 from seawall.report.tables import Table
 from seawall.runtime.errors import InputError
 from seawall.runtime.outputs import output_folder
 from seawall.runtime.storage import PathLike
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Comparison:
     """What `compare` returns. Each table has a `header` and `rows` of text, and `markdown()`, `latex()` and `csv()`.
 
@@ -28,14 +29,26 @@ class Comparison:
         models: One row for each audit, with its accuracies and whether they are reliable.
         differences: One row for each pair, with its difference in robust accuracy and whether that is beyond noise.
         proofs: One row for each audit, with its counts of proved, open, broken and misclassified images.
+        recipes: One row for each recipe that was audited with several seeds, with its mean and spread.
+        curves: One row for each audit and eps, where some audit has a curve.
+        verdict: A sentence that names the most robust model.
     """
 
     models: Table
     differences: Table
     proofs: Table
+    recipes: Table
+    curves: Table
+    verdict: str
 
-    def __str__(self) -> str:
-        return "\n".join(table.markdown() for table in (self.models, self.differences, self.proofs))
+    def __repr__(self) -> str:
+        tables = self.models, self.differences, self.proofs, self.recipes
+        return "\n".join([f"{self.verdict}\n", *(table.markdown() for table in tables if table.rows)])
+
+    def _repr_html_(self) -> str:
+        return tables_html(
+            self.verdict, [table for table in (self.models, self.differences, self.recipes) if table.rows]
+        )
 
 
 def compare(
@@ -49,7 +62,8 @@ def compare(
 
     Args:
         audits: Two or more results, or their folders.
-        out: A folder for report.html, and for the tables in Markdown, LaTeX and CSV. A finished one is never replaced.
+        out: A folder for report.html, and for the tables in Markdown, LaTeX and CSV. Curves also get a PDF. A
+            finished folder is never replaced.
         names: One for each audit. By default, the name of its folder, or else of its model.
         data: The audited data, for the page's galleries. By default, it is found by its name or its path. Where it is
             not found, the page has no galleries. No figure needs it.
@@ -70,7 +84,7 @@ def compare(
             for name, content in files.items():
                 folder.write(name, content)
             folder.finish()
-    return Comparison(**tables)
+    return Comparison(**tables, verdict=winner(results))
 
 
 def _names(results: list[AuditResult]) -> list[str]:
@@ -87,7 +101,7 @@ def _names(results: list[AuditResult]) -> list[str]:
 def _images(results: list[AuditResult], data: Data | None) -> Tensor | None:
     """All the audits have the same images, so these are read once."""
     if data is not None:
-        return find_images(data, results[0].identity, results[0].labels, results[0].provenance.data)
+        return find_images(data, results[0].identity, results[0].labels, results[0])
     for result in results:
         with suppress(InputError, OSError):
             return result.original

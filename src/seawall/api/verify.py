@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from seawall.auditing.config import Models
 from seawall.auditing.identity import OtherImages, find_images, require_digest
 from seawall.auditing.locations import resolve
+from seawall.auditing.models import Models
 from seawall.auditing.result import AuditResult
 from seawall.auditing.stored_v1 import Version1Result
 from seawall.auditing.verification import Verification, check_audit, mismatch
@@ -86,7 +86,7 @@ def _with_images(result: AuditResult, data: Data | None) -> AuditResult:
     if data is None:
         require_digest(result.original, result.labels, result.provenance.data)
         return result
-    pixels = find_images(data, result.identity, result.labels, result.provenance.data)
+    pixels = find_images(data, result.identity, result.labels, result)
     return replace(result, read_images=lambda: pixels)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from seawall.attacks.blur import Blur
-from seawall.models.scores import lead
+from seawall.models.scores import folded, lead
 from seawall.models.surfaces import Scores, Surface
 from seawall.runtime.devices import may_read
 from seawall.runtime.rows import where_rows
@@ -21,6 +21,8 @@ from seawall.threats.threat import Threat
 Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 LAST_BLUR = 0.02
+# Where several answers are harmless, a step lowers all that are within about this share of the scores' spread.
+SOFTNESS = 0.07
 
 
 class Rows(NamedTuple):
@@ -31,6 +33,19 @@ class Rows(NamedTuple):
     targets: Tensor | None = None
     start: Tensor | None = None
     image: Tensor | None = None  # rows with the same number all stop once one of them succeeds
+    memory: dict[str, Tensor] | None = None  # what the step rule knows of each row at the start
+    roles: Tensor | None = None  # what each class counts as, in each row. By default, all but the label are errors.
+
+
+class Aims(NamedTuple):
+    """What the rows of one pass are after."""
+
+    labels: Tensor
+    targets: Tensor | None = None
+    roles: Tensor | None = None
+
+    def select(self, rows: Tensor | slice) -> Aims:
+        return Aims(self.labels[rows], *(None if part is None else part[rows] for part in self[1:]))
 
 
 class Reading(NamedTuple):
@@ -72,6 +87,11 @@ class Keep(Enum):
     LAST = auto()  # never asks whether a point succeeded, so it runs every step
     LAST_SUCCESS = auto()  # or the last point, where none succeeded
     CLOSEST = auto()  # the point with the smallest gap
+    # The nearest error, or else the miss that points to the nearest. It runs every step, and needs `Shrinking`.
+    NEAREST = auto()
+
+
+STOPPING = Keep.LAST_SUCCESS, Keep.CLOSEST
 
 
 @dataclass(frozen=True)
@@ -127,11 +147,11 @@ class Engine:
 
     def run(self, attack: Attack, surface: Surface, rows: Rows) -> Outcome:
         start = attack.rule.start(self.threat, rows.origin, self.generator) if rows.start is None else rows.start
-        state = State(self.threat, self.generator, rows.origin, start, attack.steps)
+        state = State(self.threat, self.generator, rows.origin, start, attack.steps, memory=dict(rows.memory or {}))
         kept, live = Outcome.unattacked(start), torch.arange(len(start), device=start.device)
         if self.checkpoints and self.checkpoints.state:
             state, kept, live = _restored(state, self.checkpoints.state)
-        labels, targets = rows.labels[live], None if rows.targets is None else rows.targets[live]
+        aims = Aims(rows.labels, rows.targets, rows.roles).select(live)
         first = state.step
         for state.step in range(first, attack.steps + 1):
             if self.checkpoints and self.checkpoints.is_due():
@@ -142,19 +162,20 @@ class Engine:
             gradient = attack.rule.needs_gradient and not last
             guide = _blurred(surface, attack.blur, state.step / attack.steps) if attack.blur and gradient else surface
             with self._draws_of(state, attack):
-                reading = self.read(attack, guide, state.point, labels, targets, gradient)
+                reading = self.read(attack, guide, state.point, aims, gradient)
             if attack.keep is not Keep.LAST:
-                _keep(attack.keep, kept, live, state.point, reading)
+                gap = _by_distance(state, reading.gap) if attack.keep is Keep.NEAREST else reading.gap
+                _keep(attack.keep, kept, live, state.point, gap)
             if last:
                 break
             state.point = attack.rule.advance(state, reading)
-            stops = attack.stop_at_success and attack.keep is not Keep.LAST and may_read(start.device, state.step)
+            stops = attack.stop_at_success and attack.keep in STOPPING and may_read(start.device, state.step)
             if stops and (done := kept.gap[live] < -self.depth).any():
                 if rows.image is not None:
                     done = torch.isin(rows.image[live], rows.image[live[done]])
                 going = (~done).nonzero()[:, 0]
                 state.narrow(going)
-                live, labels, targets = live[going], labels[going], None if targets is None else targets[going]
+                live, aims = live[going], aims.select(going)
         return Outcome(state.point, kept.gap) if attack.keep is Keep.LAST else kept
 
     def _draws_of(self, state: State, attack: Attack) -> AbstractContextManager[None]:
@@ -163,34 +184,27 @@ class Engine:
             return nullcontext()
         return seeded(int(torch.randint(2**31, (), generator=state.generator)))
 
-    def read(
-        self, attack: Attack, surface: Surface, point: Tensor, labels: Tensor, targets: Tensor | None, gradient: bool
-    ) -> Reading:
+    def read(self, attack: Attack, surface: Surface, point: Tensor, aims: Aims, gradient: bool) -> Reading:
         batches = -(-len(point) // self.batch_size)
         size = -(-len(point) // batches)
         parts = []
         for first in range(0, len(point), size):
             rows = slice(first, first + size)
-            aims = None if targets is None else targets[rows]
-            parts.append(self._average(attack, surface, point[rows], labels[rows], aims, gradient))
+            parts.append(self._average(attack, surface, point[rows], aims.select(rows), gradient))
         if len(parts) == 1:
             return parts[0]
         loss, gap, gradients = zip(*parts, strict=True)
         return Reading(torch.cat(loss), torch.cat(gap), torch.cat(gradients) if gradient else None)
 
-    def _average(
-        self, attack: Attack, surface: Surface, point: Tensor, labels: Tensor, targets: Tensor | None, gradient: bool
-    ) -> Reading:
+    def _average(self, attack: Attack, surface: Surface, point: Tensor, aims: Aims, gradient: bool) -> Reading:
         def draw(pixels: Tensor) -> Reading:
             try:
-                return _read_once(attack, surface, pixels, labels, targets, gradient)
+                return _read_once(attack, surface, pixels, aims, gradient)
             except AssertionError:
                 if not (gradient and self.diverged):
                     raise
             self.diverged()
-            return _read_once(attack, surface, pixels, labels, targets, False)._replace(
-                gradient=torch.zeros_like(point)
-            )
+            return _read_once(attack, surface, pixels, aims, False)._replace(gradient=torch.zeros_like(point))
 
         first = draw(point)
         if attack.draws == 1 or (attack.jitter and not gradient):
@@ -247,29 +261,39 @@ def _blurred(surface: Surface, first_reach: float, progress: float) -> Surface:
     return blurred
 
 
-def _read_once(
-    attack: Attack, surface: Surface, point: Tensor, labels: Tensor, targets: Tensor | None, with_gradient: bool
-) -> Reading:
-    gradient = None
+def _read_once(attack: Attack, surface: Surface, point: Tensor, aims: Aims, with_gradient: bool) -> Reading:
+    gradient, (labels, targets, roles) = None, aims
     with torch.set_grad_enabled(with_gradient):
         pixels = point.detach().requires_grad_(with_gradient)
         guide, deployed = surface(pixels, labels)
-        values = attack.loss(guide, labels, targets)
+        values = attack.loss(folded(guide, labels, roles, SOFTNESS), labels, targets)
         if with_gradient and values.requires_grad:
             (gradient,) = torch.autograd.grad(values.sum(), pixels, allow_unused=True)
     if with_gradient:
         gradient = torch.zeros_like(point) if gradient is None else gradient.nan_to_num(0, 0, 0).contiguous()
     if attack.keep is Keep.LAST:
         return Reading(values.detach(), point.new_full((len(point),), torch.inf), gradient)
-    deployed = deployed.detach()
+    deployed = folded(deployed.detach(), labels, roles)
     margin = lead(deployed, labels).nan_to_num(-torch.inf)
     gap = margin if targets is None else torch.where(margin < 0, margin, lead(deployed, labels, targets))
     return Reading(values.detach(), gap.to(point.dtype), gradient)
 
 
-def _keep(rule: Keep, kept: Outcome, live: Tensor, point: Tensor, reading: Reading) -> None:
+def to_boundary(clean_gap: Tensor, gap: Tensor) -> Tensor:
+    """The factor on a change that would close the gap, if the gap fell along a straight line."""
+    return (clean_gap / (clean_gap - gap).clamp_min(0.02 * clean_gap)).nan_to_num(1)
+
+
+def _by_distance(state: State, gap: Tensor) -> Tensor:
+    """In place of a gap: -1 / the distance of an error, and of a miss the distance that it points to."""
+    distance, memory = state.threat.distance(state.origin, state.point), state.memory
+    estimate = torch.maximum(distance, memory["radius"]) * to_boundary(memory["clean gap"], gap + memory["margin"])
+    return torch.where(gap < -memory["margin"], -1 / distance.clamp_min(1e-30), estimate)
+
+
+def _keep(rule: Keep, kept: Outcome, live: Tensor, point: Tensor, gap: Tensor) -> None:
     best = kept.gap[live]
     # Ties go to the later point: on a plateau, it has followed the guide further.
-    better = reading.gap <= best if rule is Keep.CLOSEST else (reading.gap < 0) | (best >= 0)
+    better = (gap < 0) | (best >= 0) if rule is Keep.LAST_SUCCESS else gap <= best
     kept.point.index_copy_(0, live, where_rows(better, point, kept.point.index_select(0, live)))
-    kept.gap.index_copy_(0, live, torch.where(better, reading.gap, best))
+    kept.gap.index_copy_(0, live, torch.where(better, gap, best))

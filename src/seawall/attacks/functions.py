@@ -35,7 +35,7 @@ def fgsm(model: Model, images: Any, labels: Any, eps: Eps, norm: str = "linf", *
         images: The images to perturb.
         labels: Their true classes.
         eps: The radius in pixel units, such as 0.03 or "8/255".
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1" or "l0".
         scores: "logits" or "probabilities", for a single output that could be either.
     """
     return _attack(model, images, labels, make_threat(norm, eps), _once(presets.FGSM), scores=scores)
@@ -61,7 +61,7 @@ def pgd(
         images: The images to perturb.
         labels: Their true classes.
         eps: The radius in pixel units, such as 0.03 or "8/255".
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1" or "l0".
         steps: The most steps. An image stops at its first error.
         step_size: In pixel units. By default, eps / 4.
         loss: "cross-entropy", "margin" or "dlr", or a function `loss(scores, labels, targets)` that gives one value
@@ -97,7 +97,7 @@ def apgd(
         images: The images to perturb.
         labels: Their true classes.
         eps: The radius in pixel units, such as 0.03 or "8/255".
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1" or "l0".
         steps: The most steps for each target.
         loss: "cross-entropy", "margin" or "dlr", or a function `loss(scores, labels, targets)` that gives one value
             for each image, to be raised. `targets` is None in an untargeted attack.
@@ -144,7 +144,7 @@ def square(
         images: The images to perturb.
         labels: Their true classes.
         eps: The radius in pixel units, such as 0.03 or "8/255".
-        norm: "linf" or "l2".
+        norm: "linf", "l2", "l1" or "l0".
         queries: The most forward passes for each image.
         seed: The seed of the random search.
         scores: "logits" or "probabilities", for a single output that could be either.
@@ -220,7 +220,8 @@ def _attack(
         depth = adapter.rounding_depth(adapter.format.logits(adapter.probe_scores))
         engine = Engine(threat, stream(seed), adapter.batch_size, depth)
         for block in torch.arange(len(checked)).split(adapter.rows_per_run):
-            rows = Rows(*(part.to(adapter.device) for part in checked.batch(block)))
+            origin, classes = (part.to(adapter.device) for part in checked.batch(block))
+            rows = Rows(origin, classes)
             point = threat.mend_rounding(rows.origin, method(engine, adapter, rows))
             points.append(point.to(images.device if isinstance(images, Tensor) else "cpu"))
         return torch.cat(points)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from seawall.attacks import losses
-from seawall.attacks.engine import Attack, Engine, Rows
+from seawall.attacks.engine import Aims, Attack, Engine, Rows
 from seawall.attacks.steps import Fixed
 from seawall.models.surfaces import Surface
 from seawall.runtime.devices import may_read
@@ -69,7 +69,7 @@ class _Descent:
         squashed = self.free[live].tanh()
         point = (squashed + 1) / 2
         change = point - self.rows.origin[live]
-        reading = self.engine.read(MARGIN, self.surface, point, self.rows.labels[live], None, gradient=True)
+        reading = self.engine.read(MARGIN, self.surface, point, Aims(self.rows.labels[live]), gradient=True)
         assert reading.gradient is not None
         wrong, length = reading.gap < -self.engine.depth, lengths(change)
         closer = wrong & (length < self.distance[live])

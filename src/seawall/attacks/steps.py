@@ -1,17 +1,21 @@
 """Step rules that follow a gradient. Sizes are shares of eps."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from seawall.attacks.engine import Reading, State, StepRule
+from seawall.attacks.engine import Reading, State, StepRule, to_boundary
 from seawall.runtime.rows import per_row, unit, where_rows
 from seawall.threats.threat import Threat
 
 MOMENTUM = 0.25
+# The most by which a shrinking attack's radius changes in its first step and in its last, and before it has any error.
+FIRST_CHANGE, LAST_CHANGE, BLIND_GROWTH = 2.0, 0.01, 2.0
+# At first, an error shrinks the radius by at least this share: a score that has saturated would ask for too little.
+PUSH = 0.4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +33,9 @@ def _gradient(reading: Reading) -> Tensor:
 
 
 def _climb(state: State, point: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
-    step = state.threat.direction(gradient, point).mul_(size * state.threat.eps)
-    return state.threat.project(state.origin, step.add_(point))
+    if state.steps == 1:
+        return state.threat.leap(state.origin, point, gradient, size)
+    return state.threat.climb(state.origin, point, gradient, size, state.memory)
 
 
 @dataclass(frozen=True)
@@ -48,11 +53,12 @@ class Cosine(GradientRule):
     """Steps that shrink along a cosine, in the direction of a running mean of the gradient."""
 
     size: float
+    momentum: float = field(default=MOMENTUM, kw_only=True)
 
     def advance(self, state: State, reading: Reading) -> Tensor:
         heading = unit(_gradient(reading))
         if state.step:
-            heading.add_(state.memory["heading"], alpha=MOMENTUM)
+            heading.add_(state.memory["heading"], alpha=self.momentum)
         state.memory["heading"] = heading
         return _climb(state, state.point, heading, self.size * (1 + math.cos(math.pi * state.step / state.steps)) / 2)
 
@@ -69,6 +75,45 @@ class Inward(Cosine):
     def advance(self, state: State, reading: Reading) -> Tensor:
         spare = (self.overshoot - 1) * (1 - (state.step + 1) / state.steps)
         return super().advance(replace(state, threat=state.threat.scaled(1 + spare)), reading)
+
+
+@dataclass(frozen=True)
+class Shrinking(Cosine):
+    """Each row has its own radius, which moves towards the boundary, as in FMN (Pintor et al., 2021).
+
+    A row's memory gives its first "radius", the "ceiling" past which an error is of no use, its "clean gap", the
+    "margin" that an error must have, and whether it is "blind", with no error known. With an `overshoot`, the first
+    steps are in a threat that many times too large.
+    """
+
+    overshoot: float = 1.0
+
+    def advance(self, state: State, reading: Reading) -> Tensor:
+        memory, threat, progress = state.memory, state.threat, (state.step + 1) / state.steps
+        radius, distance = memory["radius"], threat.distance(state.origin, state.point)
+        errs = reading.gap < -memory["margin"]
+        memory["ceiling"] = torch.where(
+            errs, torch.minimum(memory["ceiling"], threat.below(distance)), memory["ceiling"]
+        )
+        most = 1 + LAST_CHANGE + FIRST_CHANGE * (1 - progress) ** 2
+        is_blind = memory["blind"] = memory["blind"] & ~errs
+        # It aims a little past the margin, so that a step which lands where it aimed has found an error.
+        factor = to_boundary(memory["clean gap"], reading.gap + 1.2 * memory["margin"])
+        factor = torch.where(is_blind, factor.clamp(1.1, BLIND_GROWTH), factor.clamp(1 / most, most))
+        factor = torch.where(errs, factor.clamp(max=1 / (1 + PUSH * (1 - progress) ** 2)), factor)
+        if state.step:
+            radius = torch.where(errs, torch.minimum(radius, distance), radius) * factor
+        else:
+            gradient = _gradient(reading)
+            slope = (gradient * threat.fitted(1).direction(gradient, state.point)).flatten(1).sum(1)
+            radius = torch.where(
+                is_blind, (distance + reading.gap / slope).nan_to_num(torch.inf).clamp(1e-6 * radius, radius), radius
+            )
+        memory["radius"] = torch.minimum(radius.clamp(min=threat.smallest), memory["ceiling"])
+        spare = (self.overshoot - 1) * max(0.0, 1 - 2 * progress)
+        if spare:
+            memory["radius"] = torch.where(is_blind, memory["radius"], memory["ceiling"])
+        return super().advance(replace(state, threat=threat.with_radii(memory["radius"] * (1 + spare))), reading)
 
 
 @cache

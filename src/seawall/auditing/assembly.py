@@ -8,12 +8,14 @@ import torch
 
 from seawall.auditing import proving, sanity
 from seawall.auditing.checkpoints import Checkpoints
-from seawall.auditing.config import AuditConfig, Models
+from seawall.auditing.config import AuditConfig
+from seawall.auditing.distance_result import result_type
 from seawall.auditing.evidence import Evidence
 from seawall.auditing.log import AuditLog
+from seawall.auditing.models import Models
 from seawall.auditing.protocols.default import Seawall
 from seawall.auditing.provenance import Provenance
-from seawall.auditing.result import AuditResult
+from seawall.auditing.result import TRAINED_ON_SHARE, AuditResult, Sample
 from seawall.auditing.runner import BLOCK_PIXELS, class_names, run_audit
 from seawall.auditing.statistics import paired_difference
 from seawall.data.images import ImageSet
@@ -26,7 +28,7 @@ from seawall.runtime.outputs import OutputFolder
 from seawall.runtime.progress import progress_bar
 
 DESCRIBED_IMAGES = 500
-BACKBONE_FIELDS = "clean_accuracy", "robust_accuracy", "interval", "cut_short", "reliable", "passes", "seconds"
+BACKBONE_FIELDS = "clean_accuracy", "cut_short", "reliable", "passes", "seconds"
 
 
 def assemble_result(
@@ -34,6 +36,7 @@ def assemble_result(
     images: ImageSet,
     config: AuditConfig,
     provenance: Provenance,
+    sample: Sample,
     *,
     deadline: float,
     folder: OutputFolder | None = None,
@@ -56,15 +59,15 @@ def assemble_result(
             evidence, log = attack(replace(config, proofs=False), f"unproved_{name}", f"{title} without proofs")
             log.merge(void)
         provable = config.proofs and not refusal
-        return AuditResult(
+        return result_type(config.bounded)(
             protocol=config.protocol.name,
             effort=config.effort,
             seed=config.seed,
             checks=log.checks,
             notes=[
                 *log.findings.values(),
-                *sanity.notes_on(evidence, adapter.classes),
-                *_notes_on_model(adapter, images),
+                *sanity.notes_on(evidence, len(config.question.classes or ()) or adapter.classes),
+                *_notes_on_model(adapter, sample, len(images)),
             ],
             provable=provable,
             stages=[
@@ -78,6 +81,8 @@ def assemble_result(
             class_names=class_names(images, adapter.classes),
             details={},
             provenance=provenance,
+            question=config.question,
+            sample=sample,
             evidence=evidence,
             read_images=lambda: images.pixels,
         )
@@ -89,12 +94,16 @@ def assemble_result(
         bare = Models(backbone, probe_behaviour(backbone, images.batch(slice(3))[0].to(adapter.device)))
         halfway = (time.monotonic() + deadline) / 2
         alone = run(bare, replace(config, prove=0), "backbone", "Auditing the backbone alone", halfway)
-        config = replace(config, transferred=alone.attacked_images)
+        config = replace(
+            config, transferred=alone.attacked_images if config.bounded else lambda rows, _: alone.attacked_images(rows)
+        )
     result, started = run(models, config, "model", "Auditing", deadline), time.monotonic()
     details, passes = config.ranks.decide(lambda: _describe(adapter, images, result))
     seconds = time.monotonic() - started
     if metrics := about(adapter.model).metrics:
         details["training"] = metrics
+    if plan := about(adapter.model).plan:
+        details["run"] = {"recipe": plan.name, "seed": plan.seed, "settings": plan.digest_but_seed()}
     if alone:
         details["backbone"] = _beside_backbone(result, alone)
         passes, seconds = passes + alone.passes, seconds + alone.seconds
@@ -103,13 +112,13 @@ def assemble_result(
     )
 
 
-def _notes_on_model(adapter: ModelAdapter, images: ImageSet) -> list[str]:
+def _notes_on_model(adapter: ModelAdapter, sample: Sample, images: int) -> list[str]:
     known = about(adapter.model)
     notes = [f"From the model's training: {warning}" if known.plan else warning for warning in known.warnings]
     if adapter.guard.overrode_dropout:
         notes.append(DROPOUT_SWITCHED_OFF)
-    if known.seen is not None and (count := int(known.seen.among(images).sum())) > len(images) / 20:
-        notes.append(f"{count} of the {len(images)} images were used in training, so new images may fare worse.")
+    if sample.trained_on > TRAINED_ON_SHARE * images:
+        notes.append(f"{sample.trained_on} of the {images} images were used in training, so new images may fare worse.")
     return notes
 
 
@@ -128,6 +137,8 @@ def _describe(adapter: ModelAdapter, images: ImageSet, result: AuditResult) -> t
 
 
 def _beside_backbone(result: AuditResult, alone: AuditResult) -> dict[str, Any]:
-    gain, interval, real = paired_difference(result.robust, alone.robust)
-    section = {name: getattr(alone, name) for name in BACKBONE_FIELDS} | {"interval": list(alone.interval)}
+    point = alone.point_at(result.headline)
+    gain, interval, real = paired_difference(*(one.evidence.standing(result.headline) for one in (result, alone)))
+    section = {name: getattr(alone, name) for name in BACKBONE_FIELDS}
+    section |= {"robust_accuracy": point.robust_accuracy, "interval": list(point.interval)}
     return section | {"gain": gain, "gain_interval": list(interval), "real": real}

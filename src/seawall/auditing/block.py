@@ -1,23 +1,26 @@
 """The audit of one block of images, at every radius."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from seawall.auditing import checks, controls, proving, randomised
+from seawall.auditing import checks, controls, distances, proved_radii, proving, randomised
 from seawall.auditing.checks import Check, verdict
-from seawall.auditing.config import AuditConfig, Models
+from seawall.auditing.config import AuditConfig
 from seawall.auditing.context import AttackContext, SearchState
 from seawall.auditing.evidence import Evidence, Examples
 from seawall.auditing.journal import Journal, StepStore
 from seawall.auditing.ledger import Ledger
 from seawall.auditing.log import AuditLog
 from seawall.auditing.model_prover import ModelProver
+from seawall.auditing.models import Models
 from seawall.auditing.progress import BlockProgress
+from seawall.auditing.protocols.default import Guidance, Seawall, find_eight_bit_forms
 from seawall.auditing.protocols.outside import run_users_attack
+from seawall.auditing.question import Question
 from seawall.auditing.randomised import RandomisedContext
 from seawall.models.behaviour import differ
 from seawall.runtime.progress import Update
@@ -26,6 +29,9 @@ from seawall.threats.threat import Threat
 
 REPEATED_IMAGES = 2
 CUT_SHORT = "The audit was cut short by its time budget. Its breaks are valid, but a full audit may find more."
+ON_TIME = verdict(checks.FINISHED, True, "No time limit stopped an attack.")
+# Of the audit at one eps that checks an audit with none.
+CONTROL_EFFORTS = {"quick": "quick", "standard": "quick", "thorough": "standard"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Block:
     update: Update  # takes the share of this block that is done
     store: StepStore | None
     prover: ModelProver | None
+    question: Question
 
 
 def audit_block(models: Models, config: AuditConfig, block: Block) -> tuple[Evidence, AuditLog]:
@@ -53,9 +60,18 @@ def audit_block(models: Models, config: AuditConfig, block: Block) -> tuple[Evid
         clean = judge(block.origin)
         log.clean_seconds = time.monotonic() - scored + journal.replayed_seconds
         logits = adapter.format.logits(clean)
-        ledger = Ledger(block.origin, block.labels, clean, judge, adapter.format.logits, adapter.rounding_depth(logits))
+        ledger = Ledger(
+            block.origin,
+            block.labels,
+            clean,
+            judge,
+            adapter.format.logits,
+            adapter.rounding_depth(logits),
+            question=block.question,
+            keeps_margin=not config.bounded,
+        )
         worst: list[Tensor] = []
-        wanted = torch.ones_like(block.labels, dtype=torch.bool)
+        wanted, guidance = torch.ones_like(block.labels, dtype=torch.bool), None
         for index, threat in enumerate(reversed(config.threats)):
             context = _context(
                 models,
@@ -71,7 +87,14 @@ def audit_block(models: Models, config: AuditConfig, block: Block) -> tuple[Evid
             )
             if config.transferred and not isinstance(context, RandomisedContext):
                 _transfer(context, config.transferred(block.places, threat).to(block.origin))
-            log.add_checks(*_attack(context, config))
+            if not config.bounded:
+                _audit_distances(context, config)
+            elif guidance:
+                _read_curve(context, config, guidance)
+            else:
+                found, guidance = _attack(context, config)
+                log.add_checks(*found)
+                guidance = _fill_curve(context, config, guidance, config.threats[: -index - 1], block.deadline)
             if isinstance(context, RandomisedContext):
                 worst.insert(0, context.nearest.point)
             else:
@@ -136,28 +159,69 @@ def _context(
 def _transfer(context: AttackContext, points: Tensor) -> None:
     images = (context.is_open & (points != context.origin).flatten(1).any(1)).nonzero()[:, 0]
     with context.stage("transfer from the backbone"):
-        context.ledger.submit(context.threat, images, points[images])
+        ledger = context.ledger
+        (ledger.submit_float if ledger.keeps_margin else ledger.submit)(context.threat, images, points[images])
 
 
-def _attack(context: AttackContext, config: AuditConfig) -> list[Check]:
-    """Run the protocol, the user's attacks and the proofs. Returns the checks on the attacks."""
+def _attack(context: AttackContext, config: AuditConfig) -> tuple[list[Check], Guidance | None]:
+    """Run the protocol, the user's attacks and the proofs. Returns the checks on the attacks, and our own guides."""
     found: list[Check] = []
+    guidance = None
     if context.is_open.any() or (context.largest_radius and context.threat.eps > 0):
-        found = config.protocol(context, config.effort) or []
+        if type(config.protocol) is Seawall:
+            found, guidance = config.protocol.run(context, config.effort)
+        else:
+            found = config.protocol(context, config.effort) or []
+    on_time = _finish(context, config)
+    if not context.is_open.any():
+        settled = [Check(name, "not applicable", "No image was left in doubt.") for name in checks.OF_SEARCH]
+        return [ON_TIME, *settled, *(check for check in found if check.name == checks.FULL_PROTOCOL)], None
+    found += [controls.attacked(context), controls.confirmed(context)]
+    skipped = [checks.not_run(name) for name in checks.OF_SEARCH if all(check.name != name for check in found)]
+    return [on_time, *found, *skipped], guidance
+
+
+def _finish(context: AttackContext, config: AuditConfig) -> Check:
+    """The user's attacks and the proofs at one radius. Returns whether the attacks ended in time."""
     for name, attack in config.attacks.items():
         run_users_attack(context, name, attack)
     with context.stage("final verdicts"):
         context.submit_close_calls()
-    cut_short = context.out_of_time()
+    on_time = _on_time(context)
     proving.prove_by_bounds(context)
     proving.prove_by_search(context, config.prove / max(1, sum(threat.eps > 0 for threat in config.threats)))
-    on_time = verdict(checks.FINISHED, True, "No time limit stopped an attack.")
-    if not context.is_open.any():
-        settled = [Check(name, "not applicable", "No image was left in doubt.") for name in checks.OF_SEARCH]
-        return [on_time, *settled, *(check for check in found if check.name == checks.FULL_PROTOCOL)]
-    found += [controls.attacked(context), controls.confirmed(context)]
-    skipped = [checks.not_run(name) for name in checks.OF_SEARCH if all(check.name != name for check in found)]
-    return [verdict(checks.FINISHED, False, CUT_SHORT) if cut_short else on_time, *found, *skipped]
+    return on_time
+
+
+def _on_time(context: AttackContext) -> Check:
+    return verdict(checks.FINISHED, False, CUT_SHORT) if context.out_of_time() else ON_TIME
+
+
+def _fill_curve(
+    context: AttackContext, config: AuditConfig, guidance: Guidance | None, smaller: list[Threat], deadline: float
+) -> Guidance | None:
+    """Search all the smaller radii at once, and return the guides. A model that needs more gets an audit at each."""
+    is_plain = guidance and not guidance.diagnosis.symptom and not isinstance(context, RandomisedContext)
+    if not (guidance and is_plain and smaller) or any(check.casts_doubt for check in context.log.checks):
+        return None
+    guidance = replace(guidance, context=replace(guidance.context, deadline=deadline))
+    distances.fill_curve(guidance, smaller, config.effort)
+    context.log.add_checks(_on_time(guidance.context))
+    return guidance
+
+
+def _read_curve(context: AttackContext, config: AuditConfig, guidance: Guidance) -> None:
+    find_eight_bit_forms(context, guidance.guides[0])
+    proving.try_intervals(context)
+    context.log.add_checks(_finish(context, config))
+
+
+def _audit_distances(context: AttackContext, config: AuditConfig) -> None:
+    def audit_at(control: AttackContext) -> list[Check]:
+        return _attack(replace(control, prover=None), replace(config, effort=CONTROL_EFFORTS[config.effort]))[0]
+
+    context.log.add_checks(*distances.find_distances(context, config.effort, audit_at), _on_time(context))
+    proved_radii.prove_radii(context, config.prove)
 
 
 def _unchanged(models: Models, before: Tensor, after: Tensor) -> list[Check]:
@@ -184,13 +248,12 @@ def _drawn_evidence(
     models: Models, config: AuditConfig, block: Block, journal: Journal, worst: list[Tensor]
 ) -> Evidence:
     """The clean images and the worst points at each radius all meet the same fresh draws."""
-    draw = partial(
-        randomised.draw_afresh, models.adapter, models.behaviour, journal, keys=(config.seed, block.number, 3)
-    )
+    draw = partial(randomised.draw_afresh, models, block.question, journal, keys=(config.seed, block.number, 3))
     labels, drawn, examples = block.labels.cpu(), [draw(block.origin).cpu()], []
+    roles = block.question.roles(labels, models.adapter.classes)
     for threat, points in zip(config.threats, worst, strict=True):
         perturbations, shown = randomised.worst_points(block.origin, threat, points)
-        drawn.append(draw(shown).cpu() if threat.eps else drawn[0])
+        drawn.append(randomised.as_asked(draw(shown).cpu(), drawn[0], labels, roles) if threat.eps else drawn[0])
         examples.append(randomised.as_examples(perturbations, drawn[-1], labels))
     return Evidence(
         threats=config.threats,

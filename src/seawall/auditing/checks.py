@@ -17,6 +17,7 @@ GRADIENTS = "gradients can be trusted"
 LARGE_BUDGET = "a large budget breaks the model"
 GRADIENT_FREE = "a search without gradients does no better"
 CONFIRMED = "the model confirms the search's breaks"
+AGREES_AT_ONE_EPS = "an audit at one eps finds no more"  # for an audit with no eps
 
 # These apply wherever an image is left standing. Where none is, the counterexamples alone settle the figure.
 OF_SEARCH = ATTACKED, FULL_PROTOCOL, GRADIENTS, LARGE_BUDGET, GRADIENT_FREE, CONFIRMED

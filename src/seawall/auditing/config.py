@@ -7,8 +7,7 @@ from torch import Tensor
 
 from seawall.auditing.protocols.catalogue import Protocol
 from seawall.auditing.protocols.outside import OutsideAttack
-from seawall.models.adapter import ModelAdapter
-from seawall.models.behaviour import Behaviour
+from seawall.auditing.question import Question
 from seawall.runtime.ranks import ALONE, Ranks
 from seawall.threats.threat import Threat
 
@@ -16,6 +15,8 @@ from seawall.threats.threat import Threat
 @dataclass(frozen=True, kw_only=True)
 class AuditConfig:
     threats: list[Threat]  # from the smallest radius up
+    bounded: bool = True  # otherwise there is no eps, and the one threat reaches every image
+    question: Question = field(default_factory=Question)
     protocol: Protocol
     effort: str
     seed: int
@@ -25,10 +26,3 @@ class AuditConfig:
     ranks: Ranks = ALONE
     # Gives a point for each of these images within a threat: the counterexamples of the model's backbone.
     transferred: Callable[[Tensor, Threat], Tensor] | None = None
-
-
-@dataclass(frozen=True)
-class Models:
-    adapter: ModelAdapter
-    behaviour: Behaviour
-    surrogates: list[ModelAdapter] = field(default_factory=list)

@@ -21,7 +21,7 @@ LONGEST_QUOTE = 60
 NEVER_EMPTY = "curve", "class_names"
 # The settings that loading and verifying read, with their types.
 SETTINGS: dict[str, tuple[type, ...]] = {
-    "eps": (list,),
+    "eps": (list, NoneType),
     "norm": (str,),
     "effort": (str,),
     "seed": (int,),

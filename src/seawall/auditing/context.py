@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -18,7 +19,7 @@ from seawall.auditing.model_prover import ModelProver
 from seawall.auditing.progress import BlockProgress
 from seawall.models.adapter import ModelAdapter
 from seawall.models.behaviour import Behaviour
-from seawall.models.scores import lead, predictions
+from seawall.models.scores import folded, lead
 from seawall.models.surfaces import Classifier, Surface
 from seawall.runtime.storage import digest
 from seawall.threats.threat import Threat
@@ -83,8 +84,13 @@ class AttackContext:
 
     @property
     def ruled_out(self) -> Tensor:
-        """(images, classes) bools: the targets that a proof excludes, and so need no attack."""
+        """(images, classes) bools: the classes that are no error or that a proof excludes, and so need no attack."""
         return self.ledger.ruled_out(self.threat)
+
+    @cached_property
+    def clean_gap(self) -> Tensor:
+        """How far each image is from an error with no attack, on the scale of `scores`."""
+        return lead(folded(self.clean, self.labels, self.ledger.roles), self.labels)
 
     @property
     def nearest(self) -> Outcome:
@@ -118,7 +124,17 @@ class AttackContext:
         )
 
     def leads(self, images: Tensor, points: Tensor) -> Tensor:
-        return lead(self.scores_at(points), self.labels[images])
+        return lead(self.ledger.fold(self.scores_at(points), images), self.labels[images])
+
+    def rivals(self, scores: Tensor, images: Tensor, most: int) -> Tensor:
+        """(rivals, images): the errors with the highest scores. An image that has too few repeats its first."""
+        no_errors = self.ledger.no_errors[images]
+        most = min(most, int((~no_errors).sum(1).max()))
+        best = scores.nan_to_num().masked_fill(no_errors, -torch.inf).topk(most, dim=1)
+        return torch.where(best.values > -torch.inf, best.indices, best.indices[:, :1]).T
+
+    def rows(self, images: Tensor, targets: Tensor | None = None, start: Tensor | None = None) -> Rows:
+        return Rows(self.origin[images], self.labels[images], targets, start, roles=self.ledger.roles_of(images))
 
     def measured_by(self, scores: Classifier) -> Self:
         """A context whose gaps are on the scale of other scores. They must give the deployed model's class.
@@ -153,7 +169,7 @@ class AttackContext:
             some = images[rows]
             aims, starts = (None if given is None else given[rows] for given in (targets, start))
             if len(rows) and (
-                outcome := self.attempt(attack, guide, Rows(self.origin[some], self.labels[some], aims, starts, some))
+                outcome := self.attempt(attack, guide, self.rows(some, aims, starts)._replace(image=some))
             ):
                 for whole, part in zip(result, outcome, strict=True):
                     whole[rows] = part
@@ -241,9 +257,9 @@ class AttackContext:
         with self.stage(name):
             self.progress.begin(name, int(self.wanted.sum()))
             for images in self.in_runs((self.wanted & (self.ledger.upper > 0)).nonzero()[:, 0]):
-                origin, labels = self.origin[images], self.labels[images]
-                points = bound.or_origin(origin, bound.mend_rounding(origin, attack(Rows(origin, labels))))
-                right = predictions(self.ledger.judge(points)) == labels
+                origin = self.origin[images]
+                points = bound.or_origin(origin, bound.mend_rounding(origin, attack(self.rows(images))))
+                right = ~self.ledger.is_error(self.ledger.judge(points), images)
                 withstood += int(right.sum())
                 self.state.attacked[images] = True
                 new = ~right & self.is_open[images]

@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from seawall.attacks import losses
-from seawall.attacks.engine import Attack, Rows
+from seawall.attacks.engine import Attack
 from seawall.attacks.random_search import Square
 from seawall.attacks.steps import Cosine
 from seawall.auditing import checks
 from seawall.auditing.checks import Check, verdict
 from seawall.auditing.context import AttackContext
 from seawall.auditing.guide import Guide
-from seawall.models.scores import lead
 from seawall.models.surfaces import own_surface
+from seawall.runtime.text import counted
 
 IMAGES, QUERIES = 4, 20
 
@@ -20,7 +20,7 @@ IMAGES, QUERIES = 4, 20
 def by_progress(context: AttackContext) -> Tensor:
     """The open images, from the one whose lead the attacks have cut least."""
     images = context.open_images()
-    left = context.nearest.gap[images] / lead(context.clean[images], context.labels[images]).abs()
+    left = context.nearest.gap[images] / context.clean_gap[images].abs()
     return images[left.nan_to_num(1).argsort(descending=True, stable=True)]
 
 
@@ -28,14 +28,15 @@ def large_budget(context: AttackContext, guides: list[Guide]) -> Check:
     """Any image can be turned into another, so an attack with no bound that fails is not working."""
     images = by_progress(context)[:IMAGES]
     count, whole = len(images), context.threat.whole_box(context.adapter.pixels)
+    probed = counted(count, "probed image")
     for restart in False, True, True:
         for guide in guides:
             attack = Attack(losses.margin, Cosine(0.3, random_start=restart), steps=20, blur=1.5)
-            if outcome := context.attempt(attack, guide, Rows(context.origin[images], context.labels[images]), whole):
+            if outcome := context.attempt(attack, guide, context.rows(images), whole):
                 images = images[outcome.gap > 0]
             if not len(images):
-                return verdict(checks.LARGE_BUDGET, True, f"With no bound, the attack broke all {count} probed images.")
-    words = f"{len(images)} of {count} probed images survived an attack that could change them at will."
+                return verdict(checks.LARGE_BUDGET, True, f"With no bound, the attack broke {count} of {probed}.")
+    words = f"{len(images)} of {probed} survived an attack that could change them at will."
     return verdict(checks.LARGE_BUDGET, False, f"{words} The attacks are failing, not the model succeeding.")
 
 
@@ -54,7 +55,8 @@ def gradient_free(context: AttackContext, own: Guide) -> Check:
     clean, before, after = (context.leads(images, at) for at in (context.origin[images], start, found.point))
     allowed = 0.25 * (clean - before).clamp(min=0) + 0.02 * clean.abs() + 2 * context.depth
     ahead = int((before - after > allowed).sum())
-    words = f"A short black-box search got further than the gradients on {ahead} of {len(images)} probed images."
+    probed = counted(len(images), "probed image")
+    words = f"A short black-box search got further than the gradients on {ahead} of {probed}."
     return verdict(checks.GRADIENT_FREE, ahead <= len(images) / 2, words)
 
 

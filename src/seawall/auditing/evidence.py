@@ -115,6 +115,11 @@ class Evidence:
         """Whether each image has a counterexample within the threat, but none that an 8-bit file keeps."""
         return ~self.standing(threat) & ~threat.reaches(self.upper(eight_bit=True))
 
+    def nearest_example(self) -> Tensor:
+        """The row of `examples` with each image's nearest error, or -1."""
+        rows = self._errs.nonzero()[:, 0]
+        return self._last_of_each(rows[self.sizes[rows].argsort(descending=True, stable=True)])
+
     def example_at(self, threat: Threat) -> Tensor:
         """The row of `examples` that shows each image's fate within the threat, or -1.
 
@@ -123,6 +128,9 @@ class Evidence:
         rows = threat.reaches(self.sizes).nonzero()[:, 0]
         for key in self.sizes, self.examples.eight_bit.byte(), self._errs.byte():
             rows = rows[key[rows].argsort(stable=True)]
+        return self._last_of_each(rows)
+
+    def _last_of_each(self, rows: Tensor) -> Tensor:
         best = torch.full_like(self.labels, -1).scatter_reduce(
             0, self.examples.image[rows], torch.arange(len(rows)), "amax"
         )

@@ -1,7 +1,7 @@
 """How an audit knows its images again, without holding them."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from seawall.data.images import ImageSet, as_floats
 from seawall.data.sources import Data, load_test
 from seawall.runtime.errors import InputError
 from seawall.runtime.spool import joined, rows_per_chunk
+
+if TYPE_CHECKING:
+    from seawall.auditing.result import AuditRecord
 
 DTYPES = {str(dtype): dtype for dtype in (torch.uint8, torch.float32, torch.float64)}
 # Each 8-bit level is a whole number of these steps, so an image and its float copy get one fingerprint.
@@ -56,7 +59,7 @@ class ImageIdentity:
         return self.shape == other.shape and torch.equal(self.fingerprints, other.fingerprints)
 
 
-def find_images(data: Data, identity: ImageIdentity, labels: Tensor, digest: str) -> Tensor:
+def find_images(data: Data, identity: ImageIdentity, labels: Tensor, record: AuditRecord) -> Tensor:
     """Pick the audited images out of the data by their fingerprints, which needs neither the seed nor a run's split."""
     images = load_test(data, identity.shape)
     found = ImageIdentity.of(images.pixels)
@@ -72,10 +75,10 @@ def find_images(data: Data, identity: ImageIdentity, labels: Tensor, digest: str
     # Copies of one image under different labels cannot be told apart.
     disputed = found.fingerprints[images.labels != images.labels[[places[one] for one in found.fingerprints.tolist()]]]
     plain = ~torch.isin(identity.fingerprints, disputed)
-    if not _same_classes(images, images.labels[rows[plain]], labels[plain]):
+    if record.sample.labelled and not _same_classes(images, images.labels[rows[plain]], labels[plain]):
         raise OtherImages("The data has the audited images, but its labels are not those that were audited.")
     pixels = joined(_as_dtype(chunk, identity.dtype) for chunk in _chunks(images.subset(rows).pixels))
-    require_digest(pixels, labels, digest)
+    require_digest(pixels, labels, record.provenance.data)
     return pixels
 
 

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from seawall.auditing.evidence import Examples, crosses, perturbed
-from seawall.models.scores import NO_CLASS, class_score, lead, predictions
+from seawall.auditing.question import Question, is_error
+from seawall.models.scores import ERROR, NO_CLASS, class_score, folded, lead
 from seawall.models.surfaces import Classifier
+from seawall.runtime.rows import where_rows
 from seawall.threats.threat import Threat
 
 
@@ -43,9 +45,17 @@ class Ledger:
         judge: Classifier,
         logits: Callable[[Tensor], Tensor],
         depth: float,
+        *,
+        question: Question | None = None,
+        keeps_margin: bool = False,
     ) -> None:
-        """`judge` gives the deployed scores, and gave `clean`. A lead below `-depth` in `logits` survives rounding."""
-        self.origin, self.labels, self.clean_predictions = origin, labels, predictions(clean)
+        """`judge` gives the deployed scores, and gave `clean`. A lead below `-depth` in `logits` survives rounding.
+
+        With `keeps_margin`, no shallower error counts: a slightly farther one will do as well.
+        """
+        self.question, self.keeps_margin = question or Question(), keeps_margin
+        self.roles = self.question.roles(labels, clean.shape[1])
+        self.origin, self.labels, self.clean_predictions = origin, labels, self.question.answers(clean)
         self.judge, self.logits, self.depth = judge, logits, depth
         self.lower = origin.new_zeros(len(origin), dtype=torch.float64)
         self.rounds = torch.zeros_like(labels)  # of proof search
@@ -59,6 +69,10 @@ class Ledger:
         nearest = torch.minimum(self._float.distance, self._eight_bit.distance)
         return torch.where(self.clean_predictions == self.labels, nearest, 0)
 
+    @property
+    def eight_bit_upper(self) -> Tensor:
+        return self._eight_bit.distance
+
     def standing(self, threat: Threat) -> Tensor:
         return ~threat.reaches(self.upper)
 
@@ -70,8 +84,31 @@ class Ledger:
         return (self.lower >= threat.eps) & (self.lower > 0)
 
     def ruled_out(self, threat: Threat) -> Tensor:
-        """(images, classes) bools: whether a proof excludes that class within the threat."""
-        return (self._pair_lower >= threat.eps) & (self._pair_lower > 0)
+        """(images, classes) bools: whether that class is no error, or a proof excludes it within the threat."""
+        return (self._pair_lower >= threat.eps) & (self._pair_lower > 0) | self.no_errors
+
+    @property
+    def no_errors(self) -> Tensor:
+        """(images, classes) bools: the label, and the other answers that do not count."""
+        if self.roles is not None:
+            return self.roles != ERROR
+        return torch.zeros_like(self._pair_lower, dtype=torch.bool).scatter_(1, self.labels[:, None], True)
+
+    def roles_of(self, images: Tensor) -> Tensor | None:
+        return None if self.roles is None else self.roles[images]
+
+    def fold(self, scores: Tensor, images: Tensor) -> Tensor:
+        """Scores in which each label stands for all the answers that are no error for its image."""
+        return folded(scores, self.labels[images], self.roles_of(images))
+
+    def is_error(self, scores: Tensor, images: Tensor) -> Tensor:
+        return is_error(self.question.answers(scores), self.labels[images], self.roles_of(images))
+
+    def nearest_points(self, images: Tensor) -> Tensor:
+        """Each image's nearest counterexample, or else the image."""
+        is_float = self._float.distance[images] < self._eight_bit.distance[images]
+        changes = where_rows(is_float, self._float.perturbations[images], self._eight_bit.perturbations[images])
+        return (self.origin[images] + changes).clamp_(0, 1)
 
     def undecided(self, threat: Threat) -> Tensor:
         """Whether each image is neither broken nor proved within the threat."""
@@ -92,7 +129,7 @@ class Ledger:
         bounds = torch.maximum(self._pair_lower[images], pairs.double() * radius)
         self._pair_lower[images] = bounds
         self.rounds[images] += rounds
-        self.prove(images[(bounds.scatter(1, self.labels[images, None], radius) >= radius).all(1)], radius)
+        self.prove(images[((bounds >= radius) | self.no_errors[images]).all(1)], radius)
 
     def submit(self, threat: Threat, images: Tensor, points: Tensor) -> Tensor:
         """Judge one point for each image, in its 8-bit form where that works too. Returns which ones are errors."""
@@ -100,8 +137,11 @@ class Ledger:
         points = threat.mend_rounding(origin, points)
         errs = self.submit_eight_bit(threat, images, threat.snap(origin, points), threat.contains(origin, points))
         rest = ~errs
-        errs[rest] = self._judge(self._float, threat, images[rest], points[rest], depth=None)
+        errs[rest] = self.submit_float(threat, images[rest], points[rest])
         return errs
+
+    def submit_float(self, threat: Threat, images: Tensor, points: Tensor) -> Tensor:
+        return self._judge(self._float, threat, images, points, self.depth if self.keeps_margin else None)
 
     def submit_eight_bit(self, threat: Threat, images: Tensor, points: Tensor, wanted: Tensor) -> Tensor:
         """Judge those of these 8-bit points that are `wanted`. That form is optional, so it must survive rounding."""
@@ -125,10 +165,10 @@ class Ledger:
         if not len(rows := allowed.nonzero()[:, 0]):
             return errs
         scores, labels = self.judge(shown[rows]), self.labels[images[rows]]
-        predicted = predictions(scores)
-        errs[rows] = predicted != labels
+        predicted = self.question.answers(scores)
+        errs[rows] = self.is_error(scores, images[rows])
         if depth is not None:
-            errs[rows] &= ~(lead(self.logits(scores), labels) > -depth)
+            errs[rows] &= ~(lead(self.fold(self.logits(scores), images[rows]), labels) > -depth)
         kept = (errs & (sizes < nearest.distance[images]))[rows]
         broken = images[rows[kept]]
         nearest.perturbations[broken], nearest.distance[broken] = perturbations[rows[kept]], sizes[rows[kept]]

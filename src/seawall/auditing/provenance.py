@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from seawall.auditing.config import Models
 from seawall.auditing.fingerprint import audit_version, fingerprint
 from seawall.auditing.locations import Locations, shortened
+from seawall.auditing.models import Models
 from seawall.data.images import ImageSet
 from seawall.models.about import about
 from seawall.models.adapter import ModelAdapter
 from seawall.runtime.code_digest import code_digest
+from seawall.runtime.devices import device_name
 from seawall.runtime.storage import digest
 from seawall.runtime.version import __version__
 
@@ -31,7 +32,7 @@ class Provenance:
         code: A hash of what the model, its guides and the surrogates run in one call.
         first_scores: Some of their scores on fixed probe images.
         settings: The audit's options.
-        versions: Those of seawall, torch and Python, and a hash of the audit's own code.
+        versions: Those of seawall, torch and Python, a hash of the audit's own code, and the device.
     """
 
     model: str
@@ -97,5 +98,6 @@ def take_provenance(models: Models, images: ImageSet, settings: dict[str, Any], 
             "audit": audit_version(),
             "torch": str(torch.__version__),
             "python": platform.python_version(),
+            "device": device_name(adapter.device),
         },
     )

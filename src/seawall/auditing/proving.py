@@ -13,7 +13,6 @@ from seawall.attacks.engine import Attack
 from seawall.attacks.steps import Cosine
 from seawall.auditing.context import AttackContext
 from seawall.auditing.unmasking.diagnosis import own_guide
-from seawall.models.scores import lead
 from seawall.proofs.cheap import Allowance
 from seawall.proofs.prover import Prover, Seconds
 
@@ -27,8 +26,7 @@ CLOCK: Callable[[], float] = time.monotonic
 
 def try_intervals(context: AttackContext) -> None:
     """Before any attack, from the surest image down. They go on past a few images only if they prove some."""
-    leads = lead(context.clean, context.labels)
-    _bound(context, context.ledger.undecided(context.threat), leads, Allowance(crown=False))
+    _bound(context, context.ledger.undecided(context.threat), context.clean_gap, Allowance(crown=False))
 
 
 def prove_by_bounds(context: AttackContext) -> None:
@@ -36,13 +34,14 @@ def prove_by_bounds(context: AttackContext) -> None:
     waiting = context.ledger.undecided(context.threat) & ~context.state.bounded
     context.state.bounded.fill_(True)
     # Bounds are loose in proportion to what an attack can take from a lead, so the share that it left sets the order.
-    leads, gaps = lead(context.clean, context.labels), context.nearest.gap
+    leads, gaps = context.clean_gap, context.nearest.gap
     _bound(context, waiting, torch.where(gaps.isfinite(), gaps / leads, leads), Allowance())
 
 
-def prove_by_search(context: AttackContext, seconds: float) -> None:
+def prove_by_search(context: AttackContext, seconds: float, images: Tensor | None = None) -> None:
     """Branch and bound on each undecided image in turn, and then an attack from the nearest misses that it found."""
-    images = context.ledger.undecided(context.threat).nonzero()[:, 0]
+    if images is None:
+        images = context.ledger.undecided(context.threat).nonzero()[:, 0]
     if not (seconds and len(images) and _may_prove(context)):
         return
     # The classes that came nearest under attack go first.
@@ -83,8 +82,10 @@ def check_model(context: AttackContext) -> None:
 
 def _bound(context: AttackContext, waiting: Tensor, promise: Tensor, allowance: Allowance) -> None:
     order = promise.argsort(descending=True, stable=True)
-    images = order[waiting[order]]
+    prove_cheaply(context, order[waiting[order]], allowance)
 
+
+def prove_cheaply(context: AttackContext, images: Tensor, allowance: Allowance) -> None:
     def work(prover: Prover) -> dict[str, Tensor]:
         origin, labels, open_pairs = context.origin[images], context.labels[images], ~context.ruled_out[images]
         return {"proved": prover.bound(origin, labels, context.threat, open_pairs, allowance, context.tick)}

@@ -19,9 +19,10 @@ from seawall.auditing.context import AttackContext
 from seawall.auditing.evidence import Examples, perturbed
 from seawall.auditing.guide import Guide
 from seawall.auditing.journal import Journal
-from seawall.models.adapter import ModelAdapter
+from seawall.auditing.models import Models
+from seawall.auditing.question import Question, is_error
 from seawall.models.behaviour import Behaviour
-from seawall.models.scores import lead, predictions, without_class
+from seawall.models.scores import lead
 from seawall.runtime.seeds import seeded
 from seawall.threats.threat import Threat
 
@@ -47,7 +48,7 @@ class RandomisedContext(AttackContext):
 
     @property
     def softness(self) -> float:
-        return SOFTNESS * float(lead(self.clean, self.labels).abs().nan_to_num(0).mean().clamp_min(1e-12))
+        return SOFTNESS * float(self.clean_gap.abs().nan_to_num(0).mean().clamp_min(1e-12))
 
     def scores_in_draws(self, points: Tensor) -> Tensor:
         """(draws, points, classes). Every call makes the same draws, so that two points compare well."""
@@ -75,7 +76,9 @@ class RandomisedContext(AttackContext):
         """There are none: `draw_afresh` judges every image."""
 
     def _leads_in_draws(self, images: Tensor, points: Tensor) -> Tensor:
-        return torch.stack([lead(scores, self.labels[images]) for scores in self.scores_in_draws(points)])
+        return torch.stack(
+            [lead(self.ledger.fold(scores, images), self.labels[images]) for scores in self.scores_in_draws(points)]
+        )
 
     def _note(self, images: Tensor, outcome: Outcome) -> None:
         self.submit(images, outcome.point)
@@ -105,8 +108,7 @@ def attack_expectation(context: RandomisedContext, guides: Sequence[Guide], step
         both = sum(
             context.scores_in_draws(points[images]).mean(0) for points in (context.origin, context.nearest.point)
         )
-        rivals = without_class(torch.as_tensor(both).nan_to_num(), context.labels[images])
-        for aims in rivals.topk(min(targets, rivals.shape[1] - 1), dim=1).indices.T:
+        for aims in context.rivals(torch.as_tensor(both), images, targets):
             context.run(Attack(losses.margin, Cosine(1.0), steps, Keep.LAST, blur=1.5), ranked[0], images, aims)
     with context.stage("refine, over draws"):
         for loss in still_right, chance_of_error:
@@ -116,17 +118,20 @@ def attack_expectation(context: RandomisedContext, guides: Sequence[Guide], step
     return ranked
 
 
-def draw_afresh(
-    adapter: ModelAdapter, behaviour: Behaviour, journal: Journal, points: Tensor, keys: tuple[int, ...]
-) -> Tensor:
+def draw_afresh(models: Models, question: Question, journal: Journal, points: Tensor, keys: tuple[int, ...]) -> Tensor:
     """The deployed model's class for each point, as (points, draws). Equal keys give equal draws."""
 
     def draw(number: int, pixels: Tensor) -> Tensor:
         with seeded(*keys, number):
-            return predictions(adapter.deployed(pixels))
+            return question.answers(models.adapter.deployed(pixels))
 
-    draws = range(_draw_count(behaviour, FRESH_DRAWS))
+    draws = range(_draw_count(models.behaviour, FRESH_DRAWS))
     return torch.stack([journal.call("fresh draw", partial(draw, number), points) for number in draws], dim=1)
+
+
+def as_asked(drawn: Tensor, clean: Tensor, labels: Tensor, roles: Tensor | None) -> Tensor:
+    """Draws under attack. An answer that is no error is replaced by the same draw's on the clean image."""
+    return drawn if roles is None else torch.where(is_error(drawn, labels, roles), drawn, clean)
 
 
 def commonest(drawn: Tensor, labels: Tensor) -> Tensor:

@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from seawall.auditing.config import Models
 from seawall.auditing.evidence import Evidence
 from seawall.auditing.journal import Journal
-from seawall.auditing.randomised import draw_afresh
+from seawall.auditing.models import Models
+from seawall.auditing.question import Question
+from seawall.auditing.randomised import as_asked, draw_afresh
 from seawall.auditing.result import AuditResult
 from seawall.data.images import as_floats
 from seawall.models.adapter import ModelAdapter
 from seawall.models.behaviour import tolerance
-from seawall.models.scores import NO_CLASS, class_score, predictions
+from seawall.models.scores import NO_CLASS, class_score
 from seawall.runtime.seeds import stream
 from seawall.threats.threat import ROUNDING_SLACK
 
@@ -35,11 +36,11 @@ class Replay:
 def replay(adapter: ModelAdapter, result: AuditResult) -> Replay:
     stored = result.evidence
     clean = [
-        _answers(adapter, as_floats(result.original[rows]), stored.clean_predictions[rows])
+        _answers(adapter, result.question, as_floats(result.original[rows]), stored.clean_predictions[rows])
         for rows in _runs(adapter, result.images)
     ]
     attacked = [
-        _answers(adapter, result.example_images(rows), stored.examples.predictions[rows])
+        _answers(adapter, result.question, result.example_images(rows), stored.examples.predictions[rows])
         for rows in _runs(adapter, len(stored.examples.image))
     ]
     answers = torch.tensor([answer for some, _ in clean + attacked for answer in some])
@@ -78,7 +79,11 @@ def redraw(models: Models, result: AuditResult) -> Tensor:
             else:
                 points.append(result.attacked_images(rows, threat))
         keys = result.seed, number, DRAW_KEY
-        drawn = [draw_afresh(adapter, models.behaviour, journal, one.to(adapter.device), keys).cpu() for one in points]
+        clean, *attacked = (
+            draw_afresh(models, result.question, journal, one.to(adapter.device), keys).cpu() for one in points
+        )
+        roles = result.question.of_images(rows).roles(result.labels[rows], adapter.classes)
+        drawn = [clean, *(as_asked(one, clean, result.labels[rows], roles) for one in attacked)]
         parts.append(torch.stack(drawn, dim=1) == result.labels[rows, None, None])
     return torch.cat(parts)
 
@@ -92,18 +97,18 @@ def _runs(adapter: ModelAdapter, count: int) -> tuple[Tensor, ...]:
     return torch.arange(count).split(adapter.rows_per_run) if count else ()
 
 
-def _answers(adapter: ModelAdapter, points: Tensor, stored: Tensor) -> tuple[list[int], int]:
+def _answers(adapter: ModelAdapter, question: Question, points: Tensor, stored: Tensor) -> tuple[list[int], int]:
     """The class of each point, and how many got their stored class only within rounding."""
     points, stored = points.to(adapter.device), stored.to(adapter.device)
     scores = adapter.deployed(points)
-    answers = predictions(scores)
+    answers = question.answers(scores)
     differs = answers != stored
-    gap = scores.amax(1) - class_score(scores, stored.clamp_min(0))
+    gap = class_score(scores, answers.clamp_min(0)) - class_score(scores, stored.clamp_min(0))
     close = differs & (stored != NO_CLASS) & (gap <= tolerance(adapter, scores))
     generator = stream(0)
     for _ in range(NUDGES):
         nudge = NUDGE * torch.randn(points.shape[1:], generator=generator).sign().to(points)
         for change in nudge, -nudge:
             if len(rows := (differs & ~close).nonzero()[:, 0]):
-                close[rows] = predictions(adapter.deployed((points[rows] + change).clamp(0, 1))) == stored[rows]
+                close[rows] = question.answers(adapter.deployed((points[rows] + change).clamp(0, 1))) == stored[rows]
     return torch.where(close, stored, answers).tolist(), int(close.sum())

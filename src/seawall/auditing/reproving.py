@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from seawall.auditing.config import Models
 from seawall.auditing.model_prover import ModelProver
+from seawall.auditing.models import Models
 from seawall.auditing.result import AuditResult
 from seawall.data.images import as_floats
+from seawall.models.scores import ERROR
 from seawall.proofs.cheap import Allowance
 from seawall.proofs.prover import Prover, Rounds, Seconds
 from seawall.runtime.progress import Update
@@ -30,10 +31,9 @@ def prove_again(models: Models, result: AuditResult, seconds: float, update: Upd
     prover, lower = ModelProver(models.adapter, models.behaviour, allow_tf32=False), result.evidence.lower
     proved, problems = torch.zeros(result.images, dtype=torch.bool), []
     batches = [
-        (threat, rows)
-        for threat in result.evidence.threats
-        for rows in ((lower == threat.eps) & (lower > 0)).nonzero()[:, 0].split(IMAGES_AT_ONCE)
-        if len(rows)
+        (type(result.threat)(radius), rows)
+        for radius in lower[lower > 0].unique().tolist()
+        for rows in (lower == radius).nonzero()[:, 0].split(IMAGES_AT_ONCE)
     ]
     for number, (threat, rows) in enumerate(batches):
         update(number / len(batches), "proving again")
@@ -52,7 +52,9 @@ def prove_again(models: Models, result: AuditResult, seconds: float, update: Upd
 def _prove(result: AuditResult, threat: Threat, rows: Tensor, seconds: float, prover: Prover) -> tuple[Tensor, Tensor]:
     """Which of these images are proved, and which ran out of time."""
     images, labels, rounds = as_floats(result.original[rows]), result.labels[rows], result.evidence.rounds[rows]
-    pairs = prover.bound(images, labels, threat, allowance=EVERY_BOUND).scatter(1, labels[:, None], True)
+    roles = result.question.of_images(rows).roles(labels, prover.classes)
+    errors = torch.arange(prover.classes) != labels[:, None] if roles is None else roles == ERROR
+    pairs = prover.bound(images, labels, threat, errors, allowance=EVERY_BOUND) | ~errors
     proved = pairs.all(1)
     stopped = torch.zeros_like(proved)
     for place in (~proved).nonzero()[:, 0].tolist():

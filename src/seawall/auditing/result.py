@@ -1,9 +1,11 @@
 """An audit's result. It holds the evidence and the record of the work, and derives every figure from them."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +18,24 @@ from seawall.auditing.evidence import Evidence, perturbed
 from seawall.auditing.identity import ImageIdentity
 from seawall.auditing.log import Stage
 from seawall.auditing.provenance import Provenance
+from seawall.auditing.question import Question
 from seawall.auditing.statistics import binomial_interval, expected_accuracy
 from seawall.data.images import as_floats
 from seawall.models.scores import NO_CLASS
+from seawall.runtime.errors import InputError
 from seawall.runtime.spool import joined, rows_per_chunk
+from seawall.threats.catalogue import Eps, parse_eps
 from seawall.threats.threat import Threat
 
+# More audited images than this share were used in training: that gets a warning.
+TRAINED_ON_SHARE = 0.05
 # The fields of `AuditResult.summary`, and so of result.json.
 SUMMARY = (
     *("clean_accuracy", "clean_interval", "robust_accuracy", "interval", "certified_accuracy"),
     *("balanced_clean_accuracy", "balanced_robust_accuracy", "reliable", "checks", "findings", "cut_short"),
     *("images", "norm", "eps", "protocol", "effort", "seed", "draws", "float_only_breaks", "nan_images"),
     *("passes", "seconds", "seconds_per_image", "curve", "stages", "class_names", "details", "provenance"),
+    *("question", "sample", "rejected", "median_distance", "median_interval"),
 )
 
 
@@ -59,6 +67,27 @@ class CurvePoint:
 
 
 @dataclass(frozen=True)
+class Sample:
+    """Which images were audited.
+
+    Attributes:
+        source: The data's name, or the last part of its path. It is empty for data in memory.
+        split: The part of it that was used, such as "test". It is empty where the data has no parts.
+        available: How many images that part has.
+        left_out: How many of those had no target but their own label.
+        trained_on: How many of the audited images the model is known to have been trained on.
+        labelled: If False, the labels are the model's own predictions, so the figures measure how stable those are.
+    """
+
+    source: str = ""
+    split: str = ""
+    available: int = 0
+    left_out: int = 0
+    trained_on: int = 0
+    labelled: bool = True
+
+
+@dataclass(frozen=True)
 class AuditRecord:
     """What was run, and what it found beside the evidence on each image.
 
@@ -76,6 +105,8 @@ class AuditRecord:
         class_names: The name of each of the model's classes.
         details: What a defence says of itself, and a run's training metrics.
         provenance: Hashes of the weights and the images, the settings and the versions.
+        question: Which answers count as errors.
+        sample: Which images were audited.
     """
 
     protocol: str
@@ -91,11 +122,15 @@ class AuditRecord:
     class_names: list[str]
     details: dict[str, Any]
     provenance: Provenance
+    question: Question
+    sample: Sample
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class AuditResult(AuditRecord):
     """What `audit` returns. With several eps values, all fields but `curve` describe the largest.
+
+    With no eps, the fields that need one are None, and `distance` and `curve` say how far each image is from an error.
 
     Each tensor has one row for each image, and is on the CPU.
 
@@ -119,6 +154,21 @@ class AuditResult(AuditRecord):
         return self.evidence.threats[-1]
 
     @property
+    def has_eps(self) -> bool:
+        """Whether the audit was given an eps."""
+        return True
+
+    @property
+    def threats(self) -> list[Threat]:
+        """The threat of each point of `curve`."""
+        return self.evidence.threats
+
+    @property
+    def headline(self) -> Threat:
+        """The threat that a report leads with: the largest eps or, with none, a round one near the median distance."""
+        return self.threat
+
+    @property
     def norm(self) -> str:
         """The name of the norm, such as "linf"."""
         return self.threat.norm
@@ -134,6 +184,17 @@ class AuditResult(AuditRecord):
         return len(self.labels)
 
     @property
+    def left_out(self) -> int:
+        """How many images were not audited, because they had no target but their own label."""
+        return self.sample.left_out
+
+    @property
+    def rejected(self) -> float | None:
+        """The share of the clean images that the model rejects. None without `reject`."""
+        reject = self.question.reject
+        return None if reject is None else int((self.clean_predictions == reject).sum()) / self.images
+
+    @property
     def draws(self) -> int:
         """How many fresh draws of a randomised model each figure rests on, and 0 for any other model."""
         return self.evidence.draws.shape[2]
@@ -141,12 +202,12 @@ class AuditResult(AuditRecord):
     @property
     def clean_accuracy(self) -> float:
         """The share of the images that the model gets right with no attack."""
-        return self._accuracy(0)[0]
+        return self._accuracy(None)[0]
 
     @property
     def clean_interval(self) -> tuple[float, float]:
         """The 95% interval of the clean accuracy."""
-        return self._accuracy(0)[1]
+        return self._accuracy(None)[1]
 
     @property
     def robust_accuracy(self) -> float:
@@ -166,7 +227,7 @@ class AuditResult(AuditRecord):
     @property
     def balanced_clean_accuracy(self) -> float:
         """The mean of the classes' clean accuracies, which a large class cannot carry."""
-        return self._balanced(0)
+        return self._balanced(None)
 
     @property
     def balanced_robust_accuracy(self) -> float:
@@ -176,19 +237,59 @@ class AuditResult(AuditRecord):
     @cached_property
     def curve(self) -> list[CurvePoint]:
         """The figures at each eps, from the smallest up."""
-        return [
-            CurvePoint(
-                threat.eps,
-                *self._accuracy(level),
-                balanced_accuracy=self._balanced(level),
-                breaks=int((self.evidence.correct & ~self.evidence.standing(threat)).sum()),
-                float_only_breaks=int(self.evidence.float_only(threat).sum()),
-                certified_accuracy=self._proved(threat) / self.images if self.provable else None,
-                proved=self._proved(threat),
-                open=int(self.evidence.standing(threat).sum()) - self._proved(threat),
-            )
-            for level, threat in enumerate(self.evidence.threats, start=1)
-        ]
+        return [self.point_at(threat) for threat in self.threats]
+
+    def point_at(self, threat: Threat) -> CurvePoint:
+        """The figures within one threat.
+
+        Args:
+            threat: One of `threats` or, in an audit with no eps, any of its norm.
+        """
+        standing, proved = self.evidence.standing(threat), int(self.evidence.proved(threat).sum()) * self.provable
+        return CurvePoint(
+            threat.eps,
+            *self._accuracy(threat),
+            balanced_accuracy=self._balanced(threat),
+            breaks=int((self.evidence.correct & ~standing).sum()),
+            float_only_breaks=int(self.evidence.float_only(threat).sum()),
+            certified_accuracy=proved / self.images if self.provable else None,
+            proved=proved,
+            open=int(standing.sum()) - proved,
+        )
+
+    @property
+    def distance(self) -> Tensor:
+        """How far each image's nearest counterexample is: 0 if it is misclassified, and infinite if none was found.
+
+        With an eps, the search stops at the first that it finds within it.
+        """
+        return self.evidence.upper()
+
+    @property
+    def certified_radius(self) -> Tensor | None:
+        """The radius within which each image is proved to have no error. None where `certified` would be."""
+        return self.evidence.lower if self.provable else None
+
+    @property
+    def median_distance(self) -> float | None:
+        """The eps at which half of all the images are wrong. None in an audit with an eps."""
+        return None
+
+    @property
+    def median_interval(self) -> tuple[float, float] | None:
+        """The 95% interval of `median_distance`."""
+        return None
+
+    def accuracy_at(self, eps: Eps) -> float:
+        """The robust accuracy within a radius. An audit that was given some knows only those.
+
+        Args:
+            eps: The radius in pixel units, such as 0.03 or "8/255".
+        """
+        known = {0.0: self.clean_accuracy} | {point.eps: point.robust_accuracy for point in self.curve}
+        if (radius := parse_eps(eps)) not in known:
+            raise InputError(f"This audit did not measure eps {eps}. Audit with no eps to get the whole curve.")
+        return known[radius]
 
     @property
     def reliable(self) -> bool:
@@ -236,7 +337,7 @@ class AuditResult(AuditRecord):
     @property
     def eight_bit(self) -> Tensor:
         """Whether each counterexample is an 8-bit image."""
-        return self._of_examples(self.evidence.examples.eight_bit, torch.zeros_like(self.robust))
+        return self._of_examples(self.evidence.examples.eight_bit, torch.zeros_like(self.evidence.correct))
 
     @property
     def robust(self) -> Tensor:
@@ -251,7 +352,7 @@ class AuditResult(AuditRecord):
     @property
     def broken(self) -> Tensor:
         """Whether each image was classified correctly, and has a counterexample."""
-        return self.evidence.correct & ~self.robust
+        return self.evidence.correct & ~self.evidence.standing(self.threat)
 
     @property
     def broken_at(self) -> Tensor:
@@ -303,9 +404,9 @@ class AuditResult(AuditRecord):
         """Whether the model was right, as (images, draws). A model that is not randomised has one column.
 
         Args:
-            attacked: Under attack at the largest eps, or else on the clean images.
+            attacked: Under attack within `headline`, or else on the clean images.
         """
-        return self._right(len(self.evidence.threats) if attacked else 0)
+        return self._right(self.headline if attacked else None)
 
     def alone(self) -> dict[str, float]:
         """The accuracy under each attack that took on every image."""
@@ -313,7 +414,14 @@ class AuditResult(AuditRecord):
 
     def summary(self) -> dict[str, Any]:
         """The fields that are not tensors, as plain JSON values."""
-        return {name: cattrs.unstructure(getattr(self, name)) for name in SUMMARY}
+        fields = json.dumps({name: cattrs.unstructure(getattr(self, name)) for name in SUMMARY})
+        return dict(json.loads(fields, parse_constant=lambda _: None))  # JSON has no infinity
+
+    def __repr__(self) -> str:
+        return import_module("seawall.report.summary").as_text(self)  # type: ignore[no-any-return]
+
+    def _repr_html_(self) -> str:
+        return import_module("seawall.report.pages").summary_html(self)  # type: ignore[no-any-return]
 
     @cached_property
     def _example_rows(self) -> Tensor:
@@ -324,24 +432,22 @@ class AuditResult(AuditRecord):
         merged[rows >= 0] = values[rows[rows >= 0]]
         return merged
 
-    def _proved(self, threat: Threat) -> int:
-        return int(self.evidence.proved(threat).sum()) if self.provable else 0
-
-    def _right(self, level: int) -> Tensor:
-        """(images, draws) flags. Level 0 is the clean images, and each further level the next eps."""
+    def _right(self, threat: Threat | None) -> Tensor:
+        """(images, draws) flags, within a threat or on the clean images."""
         evidence = self.evidence
         if evidence.randomised:
             # An attack within a smaller eps is one within this eps too, so the figure never rises.
-            return min(evidence.draws.unbind(1)[: level + 1], key=lambda right: int(right.sum()))
-        return (evidence.standing(evidence.threats[level - 1]) if level else evidence.correct)[:, None]
+            levels = 1 if threat is None else evidence.threats.index(threat) + 2
+            return min(evidence.draws.unbind(1)[:levels], key=lambda right: int(right.sum()))
+        return (evidence.correct if threat is None else evidence.standing(threat))[:, None]
 
-    def _accuracy(self, level: int) -> tuple[float, tuple[float, float]]:
-        right = self._right(level)
+    def _accuracy(self, threat: Threat | None) -> tuple[float, tuple[float, float]]:
+        right = self._right(threat)
         if self.evidence.randomised:
             return expected_accuracy(right)
         return int(right.sum()) / self.images, binomial_interval(int(right.sum()), self.images)
 
-    def _balanced(self, level: int) -> float:
+    def _balanced(self, threat: Threat | None) -> float:
         counts = self.labels.bincount()
-        shares = self.labels.bincount(self._right(level).double().mean(1)) / counts
+        shares = self.labels.bincount(self._right(threat).double().mean(1)) / counts
         return float(shares[counts > 0].mean())

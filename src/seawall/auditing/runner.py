@@ -8,10 +8,11 @@ import torch
 from seawall.auditing import sanity
 from seawall.auditing.block import Block, audit_block
 from seawall.auditing.checkpoints import Checkpoints
-from seawall.auditing.config import AuditConfig, Models
+from seawall.auditing.config import AuditConfig
 from seawall.auditing.evidence import Evidence
 from seawall.auditing.log import AuditLog
 from seawall.auditing.model_prover import ModelProver
+from seawall.auditing.models import Models
 from seawall.data.images import ImageSet
 from seawall.runtime.devices import within_memory
 from seawall.runtime.progress import Update
@@ -55,6 +56,7 @@ def run_audit(
             update=lambda done, status: update((place + done) / len(mine), status),
             store=store,
             prover=prover,
+            question=config.question.of_images(blocks[number]),
         )
         evidence, log = within_memory(lambda: audit_block(models, config, block), adapter.halve_batch)
         if store:

@@ -39,6 +39,11 @@ def not_collapsed(predicted: Tensor, labels: Tensor, names: list[str]) -> Check:
     return verdict(checks.NOT_COLLAPSED, True, f"As its commonest answer, the model {words}.")
 
 
+def is_near_chance(evidence: Evidence, classes: int) -> bool:
+    accuracy, chance = float(evidence.correct.float().mean()), 1 / classes
+    return len(evidence.labels) >= ENOUGH_IMAGES and accuracy < chance + min(0.1, 2 * chance)
+
+
 def notes_on(evidence: Evidence, classes: int) -> list[str]:
     notes, count = [], len(evidence.labels)
     with_nan = evidence.clean_predictions == NO_CLASS
@@ -48,8 +53,8 @@ def notes_on(evidence: Evidence, classes: int) -> list[str]:
             f"The model's scores were NaN for {int(with_nan.sum())} of {count} images, clean or perturbed. None of "
             "those counts as robust, or as correct where the clean scores were NaN."
         )
-    accuracy, chance = float(evidence.correct.float().mean()), 1 / classes
-    if count >= ENOUGH_IMAGES and accuracy < chance + min(0.1, 2 * chance):
+    if is_near_chance(evidence, classes):
+        accuracy = float(evidence.correct.float().mean())
         notes.append(
             f"Clean accuracy is {accuracy:.1%}, near chance. Check the preprocessing (the mean and std options, and "
             "the channel order), and that the labels follow the model's class order."

@@ -1,7 +1,9 @@
 """How much of a figure is the luck of which images, and which of a model's random draws, came up."""
 
+import math
+
 import torch
-from scipy.special import betaincinv, ndtri, stdtrit
+from scipy.special import bdtr, betaincinv, ndtri, stdtrit
 from torch import Tensor
 
 LEVEL = 0.05
@@ -12,6 +14,13 @@ def binomial_interval(successes: float, count: float) -> tuple[float, float]:
     low = betaincinv(successes, count - successes + 1, LEVEL / 2) if successes else 0
     high = betaincinv(successes + 1, count - successes, 1 - LEVEL / 2) if successes < count else 1
     return float(low), float(high)
+
+
+def median_interval(values: Tensor) -> tuple[float, tuple[float, float]]:
+    """The median, and the two of these values that hold the true one between them with 95% confidence."""
+    ordered, count = [0.0, *values.sort().values.tolist(), math.inf], len(values)
+    rank = int((bdtr(range(count), count, 0.5) <= LEVEL / 2).sum())
+    return (ordered[(count + 1) // 2] + ordered[count // 2 + 1]) / 2, (ordered[rank], ordered[count + 1 - rank])
 
 
 def paired_difference(first: Tensor, second: Tensor) -> tuple[float, tuple[float, float], bool]:

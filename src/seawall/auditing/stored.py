@@ -11,10 +11,11 @@ from torch import Tensor
 
 from seawall.auditing import consistency, stored_v1
 from seawall.auditing.consistency import FLAGS, FLOATS, SUMMARY, TENSORS, WHOLE, damaged
+from seawall.auditing.distance_result import result_type
 from seawall.auditing.evidence import Evidence, crosses
 from seawall.auditing.identity import DTYPES, ImageIdentity, find_images
 from seawall.auditing.locations import resolve
-from seawall.auditing.provenance import Provenance
+from seawall.auditing.question import is_error
 from seawall.auditing.result import AuditRecord, AuditResult
 from seawall.data.named import NAMED
 from seawall.data.sources import Data
@@ -33,7 +34,7 @@ NAME_THE_DATA = "Give it as data= to load_audit or verify, or as --data."
 class _Header:
     record: AuditRecord
     norm: str
-    radii: list[float]
+    radii: list[float]  # empty in an audit with no eps
     pixel_type: str
     hashes: dict[str, str]  # the SHA-256 of each other tensor
 
@@ -44,7 +45,7 @@ class _Header:
             raise InputError("The radii are not in order.")
 
 
-HEADER_FORMAT = Format("seawall-audit-evidence", _Header, version=2, non_empty=("radii", "record.class_names"))
+HEADER_FORMAT = Format("seawall-audit-evidence", _Header, version=2, non_empty=("record.class_names",))
 # Version 1 is migrated with its tensors, in `stored_v1`.
 SUMMARY_FORMAT = Format("seawall-audit", dict[str, Any], version=2, migrations={1: dict})
 
@@ -54,7 +55,7 @@ def write_result(result: AuditResult, folder: OutputFolder) -> None:
     header = _Header(
         record=AuditRecord(**{part.name: getattr(result, part.name) for part in fields(AuditRecord)}),
         norm=result.norm,
-        radii=[threat.eps for threat in result.evidence.threats],
+        radii=[threat.eps for threat in result.evidence.threats if result.has_eps],
         pixel_type=str(result.identity.dtype),
         hashes={name: storage.digest([values]) for name, values in tensors.items()},
     )
@@ -81,13 +82,16 @@ def load_audit(folder: storage.PathLike, data: Data | None = None) -> AuditResul
     if json.loads((place / SUMMARY).read_bytes())["version"] == 1:
         return stored_v1.migrate(place, summary, tensors)
     header = _read_header(tensors, place / TENSORS)
-    evidence = Evidence.from_tensors(consistency.stored_threats(header.norm, header.radii, place / TENSORS), tensors)
-    channels, height, width = evidence.examples.perturbations.shape[1:]
+    channels, height, width = tensors["examples.perturbations"].shape[1:]
+    threats = consistency.stored_threats(header.norm, header.radii or [0], place / TENSORS)
+    evidence = Evidence.from_tensors(
+        threats if header.radii else [threats[0].whole_box(channels * height * width)], tensors
+    )
     identity = ImageIdentity((channels, height, width), DTYPES[header.pixel_type], tensors["fingerprints"])
-    result = AuditResult(
+    result = result_type(bool(header.radii))(
         **vars(header.record),
         evidence=evidence,
-        read_images=partial(_read_images, place.resolve(), data, identity, evidence.labels, header.record.provenance),
+        read_images=partial(_read_images, place.resolve(), data, identity, evidence.labels, header.record),
         folder=place.resolve(),
         stored_identity=identity,
     )
@@ -109,7 +113,7 @@ def _read_header(tensors: dict[str, Tensor], path: Path) -> _Header:
     consistency.require_settings(header.record.provenance, path)
     (images,) = consistency.stored_shape(tensors, "labels", 1, path)
     examples, *shape = consistency.stored_shape(tensors, "examples.perturbations", 4, path)
-    draws, radii = consistency.stored_shape(tensors, "draws", 3, path)[2], len(header.radii)
+    draws, radii = consistency.stored_shape(tensors, "draws", 3, path)[2], max(1, len(header.radii))
     if not images or 0 in shape:
         raise damaged(path, "it describes no images")
     kinds: dict[str, consistency.TensorKind] = {
@@ -134,18 +138,22 @@ def _read_header(tensors: dict[str, Tensor], path: Path) -> _Header:
         "examples.predictions": range(NO_CLASS, classes),
     }
     consistency.require_ranges(tensors, ranges, path)
+    question = header.record.question
+    if not question.named() <= set(range(classes)) or len(question.image_targets or range(images)) != images:
+        raise damaged(path, "its question does not fit its classes or its images")
     if draws == 1 or (draws and (tensors["examples.image"].bincount(minlength=images) != radii).any()):
         raise damaged(path, "a randomised model needs several draws, and one perturbation for each image and eps")
     return header
 
 
 def _against_settings(result: AuditResult) -> list[str]:
-    radii = [point.eps for point in reversed(result.curve)]
+    radii = [point.eps for point in reversed(result.curve)] if result.has_eps else None
     claims = {"eps": radii, "norm": result.norm, "effort": result.effort, "seed": result.seed}
+    settings = result.provenance.settings
     return [
-        f"The evidence gives {name} as {claim}, but the audit's settings give {result.provenance.settings[name]}."
-        for name, claim in claims.items()
-        if claim != result.provenance.settings[name]
+        f"The evidence gives {name} as {claim}, but the audit's settings give {settings.get(name)}."
+        for name, claim in (claims | result.question.as_settings()).items()
+        if claim != settings.get(name)
     ]
 
 
@@ -154,16 +162,22 @@ def _against_proofs(result: AuditResult) -> list[str]:
     if count := int(crosses(evidence.lower, evidence.upper()).sum()):
         found.append(f"{count:,} images are stored as proved, but have an error within the proved radius.")
     radii = [0.0, *(threat.eps for threat in evidence.threats if result.provable and not evidence.randomised)]
-    if count := int((~torch.isin(evidence.lower.double(), torch.tensor(radii, dtype=torch.float64))).sum()):
+    is_known = torch.isin(evidence.lower.double(), torch.tensor(radii, dtype=torch.float64))
+    if count := int((~is_known & ~((evidence.lower > 0) & (result.provable and not result.has_eps))).sum()):
         found.append(f"{count:,} images are stored as proved at a radius where the audit proved nothing.")
+    roles, examples = result.question.roles(evidence.labels, len(result.class_names)), evidence.examples
+    if roles is not None and not evidence.randomised:
+        harmless = ~is_error(examples.predictions, evidence.labels[examples.image], roles[examples.image])
+        if count := int(harmless.sum()):
+            found.append(f"{count:,} counterexamples give an answer that is no error in this audit.")
     return found
 
 
 def _read_images(
-    folder: Path, data: Data | None, identity: ImageIdentity, labels: Tensor, provenance: Provenance
+    folder: Path, data: Data | None, identity: ImageIdentity, labels: Tensor, record: AuditRecord
 ) -> Tensor:
-    found = _recorded_data(folder, provenance.locations.data) if data is None else data
-    return find_images(found, identity, labels, provenance.data)
+    found = _recorded_data(folder, record.provenance.locations.data) if data is None else data
+    return find_images(found, identity, labels, record)
 
 
 def _recorded_data(folder: Path, location: str | None) -> Data:

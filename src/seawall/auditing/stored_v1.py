@@ -15,7 +15,8 @@ from seawall.auditing.evidence import Evidence, Examples
 from seawall.auditing.identity import DTYPES
 from seawall.auditing.locations import Locations
 from seawall.auditing.protocols.catalogue import PROTOCOLS
-from seawall.auditing.result import AuditRecord, AuditResult
+from seawall.auditing.question import Question
+from seawall.auditing.result import AuditRecord, AuditResult, Sample
 from seawall.data.images import ImageSet, as_floats
 from seawall.models.scores import NO_CLASS
 from seawall.runtime.records import Fields, Format
@@ -23,7 +24,10 @@ from seawall.runtime.spool import joined, rows_per_chunk
 from seawall.threats.threat import Threat
 
 OLD_CHECKS = "the checks of seawall 0.1.0"
-NEW_FIELDS = "balanced_clean_accuracy", "balanced_robust_accuracy", "checks", "draws", "certified_accuracy"
+NEW_FIELDS = (
+    *("balanced_clean_accuracy", "balanced_robust_accuracy", "checks", "draws", "certified_accuracy"),
+    *("question", "sample", "rejected", "median_distance", "median_interval"),
+)
 OLD_CURVE_FIELDS = "eps", "robust_accuracy", "interval"
 # Words from every finding that made a figure unreliable, and which check each stands for.
 DOUBTS = {
@@ -54,7 +58,8 @@ def _with_new_fields(fields: Fields) -> Fields:
         provenance |= {"code": "", "locations": cattrs.unstructure(Locations())}
         if isinstance(settings := provenance.get("settings"), dict):
             settings |= {"scores": None, "layout": "NCHW"}
-    return fields | {"checks": [], "notes": [], "provable": False}
+    added = {"question": cattrs.unstructure(Question()), "sample": cattrs.unstructure(Sample())}
+    return fields | added | {"checks": [], "notes": [], "provable": False}
 
 
 FORMAT = Format(
@@ -71,7 +76,7 @@ class _Evidence(Evidence):
         return super().standing(threat) if threat.eps else self.broken_at > 0
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Version1Result(AuditResult):
     """Its findings stay as they were written, and its counterexamples keep every bit."""
 
@@ -101,7 +106,7 @@ def migrate(folder: Path, summary: Fields, tensors: dict[str, Tensor]) -> AuditR
     # The settings repeat these fields, so an edit of one of them shows.
     record |= {"effort": settings["effort"], "seed": settings["seed"]}
     record |= {"checks": _checks(claims.findings), "notes": claims.findings}
-    threats = consistency.stored_threats(settings["norm"], settings["eps"], folder / SUMMARY)
+    threats = consistency.stored_threats(settings["norm"], settings["eps"] or [-1], folder / SUMMARY)
     result = Version1Result(
         **record,
         evidence=_evidence(threats, tensors),

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from seawall.auditing import checks, sanity
-from seawall.auditing.config import AuditConfig, Models
+from seawall.auditing.config import AuditConfig
+from seawall.auditing.models import Models
 from seawall.auditing.protocols.default import Seawall
 from seawall.auditing.provenance import weights_digest
 from seawall.auditing.replay import count_outside, redraw, replay
@@ -31,7 +32,8 @@ class Verification:
 
     Attributes:
         clean_accuracy: The model's accuracy on the audited images. It is NaN if the data does not have them.
-        robust_accuracy: Its accuracy under the stored counterexamples, at the largest eps, or NaN likewise.
+        robust_accuracy: Its accuracy under the stored counterexamples, at the largest eps. It is NaN likewise, and
+            in an audit with no eps.
         counterexamples: How many images have a stored counterexample that the model confirms.
         problems: Each way in which the audit disagrees with its own evidence, the data or the model.
         curve: The accuracy under the stored counterexamples at each eps, from the smallest up.
@@ -83,7 +85,9 @@ def check_audit(models: Models, result: AuditResult, proof_seconds: float, updat
         proved, problems = prove_again(models, result, proof_seconds, update)
         found = replace(found, proofs=int(proved.sum()), problems=problems)
     if not found.problems:
-        fresh = _fresh_attack(models, result, found.curve, proved & (result.evidence.lower >= result.eps), update)
+        fresh = _fresh_attack(
+            models, result, found.curve, proved & (result.evidence.lower >= result.threats[-1].eps), update
+        )
         found = _adding(replace(found, after_fresh_attack=fresh), *_lowered(result, fresh, allowance))
     return replace(found, not_checked=_not_checked(result, found))
 
@@ -99,8 +103,15 @@ def _by_answers(models: Models, result: AuditResult) -> Verification:
         problems.append("The model is randomised, or depends on its batch, so no check can repeat its verdicts.")
     if again.close_calls:
         notes.append(f"{again.close_calls:,} answers are within rounding of a tie, and count as the audit had them.")
-    curve = [point.robust_accuracy for point in now.curve]
-    return Verification(now.clean_accuracy, curve[-1], int(now.broken.sum()), problems, curve=curve, notes=notes)
+    curve = [int(again.evidence.standing(threat).sum()) / result.images for threat in result.threats]
+    return Verification(
+        now.clean_accuracy,
+        curve[-1] if result.has_eps else math.nan,
+        int(now.broken.sum()),
+        problems,
+        curve=curve,
+        notes=notes,
+    )
 
 
 def _by_draws(models: Models, result: AuditResult) -> tuple[Verification, float]:
@@ -151,7 +162,13 @@ def _fresh_attack(
     """The accuracy at each eps, once the stored counterexamples and those of a short new audit are put together."""
     stored = result.evidence
     config = AuditConfig(
-        threats=stored.threats, protocol=Seawall(), effort=FRESH_EFFORT, seed=result.seed + 1, proofs=False
+        threats=stored.threats,
+        bounded=result.has_eps,
+        question=result.question,
+        protocol=Seawall(),
+        effort=FRESH_EFFORT,
+        seed=result.seed + 1,
+        proofs=False,
     )
     images = ImageSet(result.original, result.labels, tuple(result.class_names))
     if models.behaviour.randomised:
@@ -161,14 +178,15 @@ def _fresh_attack(
     rows = _worth_attacking(result) & ~settled
     if not rows.any():
         return curve
+    config = replace(config, question=result.question.of_images(rows.nonzero()[:, 0]))
     fresh, _ = run_audit(models, images.subset(rows), config, deadline=math.inf, update=update)
-    broken = [stored.standing(threat)[rows] & fresh.correct & ~fresh.standing(threat) for threat in stored.threats]
+    broken = [stored.standing(threat)[rows] & fresh.correct & ~fresh.standing(threat) for threat in result.threats]
     return [share - int(flags.sum()) / result.images for share, flags in zip(curve, broken, strict=True)]
 
 
 def _worth_attacking(result: AuditResult) -> Tensor:
     """The images that stand at the smallest eps above 0."""
-    smallest = next((threat for threat in result.evidence.threats if threat.eps > 0), None)
+    smallest = next((threat for threat in result.threats if threat.eps > 0), None)
     return result.evidence.standing(smallest) if smallest else torch.zeros(result.images, dtype=torch.bool)
 
 

@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -48,6 +48,20 @@ def shape(text: str | None) -> tuple[int, int, int] | None:
         )
     sides = [int(side) for side in text.lower().split("x")]
     return (sides[0] if len(sides) == 3 else 3), sides[-min(2, len(sides))], sides[-1]
+
+
+def classes(texts: list[str], known: Sequence[str] = ()) -> list[str]:
+    """Commas part the classes, unless the whole text is one class's name."""
+    return [part.strip() for text in texts for part in ([text] if text in known else text.split(","))]
+
+
+def targets(texts: list[str], known: Sequence[str] = ()) -> Any:
+    """As `audit` takes them. The key None stands for every label."""
+    by_label: dict[str | None, list[str]] = {}
+    for text in texts:
+        label, equals, aimed = ("", "", text) if text in known else text.rpartition("=")
+        by_label.setdefault(label.strip() if equals else None, []).extend(classes([aimed], known))
+    return by_label or None
 
 
 def settings(pairs: list[str] | None) -> dict[str, str]:

@@ -59,8 +59,10 @@ def compare(
     from seawall.api.compare import compare
 
     found = compare(audits, out, names=names, data=data)
-    for table in found.models, found.differences:
-        print_table(table.header, table.rows, table.caption)
+    for table in found.models, found.differences, found.recipes:
+        if table.rows:
+            print_table(table.header, table.rows, table.caption)
+    show(found.verdict)
     if out:
         show(f"Report: {(out / 'report.html').resolve()}")
 

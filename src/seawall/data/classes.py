@@ -1,8 +1,10 @@
 """The names of classes, and how a data set's classes are matched to a model's."""
 
+import operator
+import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -42,9 +44,8 @@ def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, .
     if not images.class_names:
         return replace(images, class_names=names)
     numbers = tuple(map(str, range(len(names))))
-    by_number = () if any(map(str.isdecimal, names)) else numbers
-    places = _places(by_number) | _places(aliases) | _places(names)
-    unmatched = [name for name in images.class_names if _key(name) not in places]
+    places = _matcher(names, aliases)
+    unmatched = [name for name in images.class_names if not places(name)]
     if not unmatched:
         labels = torch.tensor(_numbered(images.class_names, places))[images.labels]
         return replace(images, labels=labels, class_names=names, from_folders=False)
@@ -63,21 +64,52 @@ def _key(name: str) -> str:
     return plain(name[2:-1] if name.startswith("b'") and name.endswith("'") else name)
 
 
-def _places(names: Sequence[str]) -> dict[str, list[int]]:
-    places = defaultdict(list)
-    for place, name in enumerate(names):
-        places[_key(name)].append(place)
-    return dict(places)
+def _spelling(name: str) -> str:
+    """Folders are named coral_fungus for "coral fungus"."""
+    return re.sub(r"[\s_-]+", " ", _key(name)).strip().casefold()
 
 
-def _numbered(names: Sequence[str], places: dict[str, list[int]]) -> list[int]:
+def _first_synonym(name: str) -> str:
+    """ImageNet's long names are lists, such as "tench, Tinca tinca"."""
+    return _spelling(name.partition(",")[0])
+
+
+def _matcher(names: Sequence[str], aliases: Sequence[str]) -> Callable[[str], list[int]]:
+    """From a name to the classes that have it. A looser spelling counts only where no stricter one fits."""
+    numbers = () if any(map(str.isdecimal, names)) else tuple(map(str, range(len(names))))
+    tables = []
+    for key in _key, _spelling, _first_synonym:
+        for some in names, aliases, numbers:
+            places = defaultdict(list)
+            for place, name in enumerate(some):
+                places[key(name)].append(place)
+            tables.append((key, places))
+    return lambda name: next((found for key, places in tables if (found := places.get(key(name)))), [])
+
+
+def _numbered(names: Sequence[str], places: Callable[[str], list[int]]) -> list[int]:
     """Where several classes share a name, as ImageNet's two cranes do, they are matched in order."""
-    keys = list(map(_key, names))
-    counts, waiting = Counter(keys), {key: iter(found) for key, found in places.items()}
-    for key, count in counts.items():
-        if len(places[key]) not in (1, count):
+    matches = [tuple(places(name)) for name in names]
+    counts, waiting = Counter(matches), {found: iter(found) for found in matches}
+    for name, found in zip(names, matches, strict=True):
+        if len(found) not in (1, counts[found]):
             raise InputError(
-                f"The model's classes {', '.join(map(str, places[key]))} are all named '{key}', so the data's class of "
+                f"The model's classes {', '.join(map(str, found))} are all named '{name}', so the data's class of "
                 "that name cannot be matched. Name it by the model's number for it."
             )
-    return [places[key][0] if len(places[key]) == 1 else next(waiting[key]) for key in keys]
+    return [found[0] if len(found) == 1 else next(waiting[found]) for found in matches]
+
+
+def class_number(given: object, names: Sequence[str], aliases: Sequence[str] = ()) -> int:
+    """A model's number for a class, from its index or its name."""
+    if not isinstance(given, str):
+        try:
+            number = operator.index(given)  # type: ignore[arg-type]
+        except TypeError:
+            raise InputError(f"A class is an index or a name, not {given!r}.") from None
+        if not 0 <= number < len(names):
+            raise InputError(f"Class {number} is out of range: the model has {len(names)} classes.")
+        return number
+    if found := _matcher(names, aliases)(given):
+        return _numbered([given], lambda _: found)[0]
+    raise unknown("class", given, names)

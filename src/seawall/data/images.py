@@ -27,6 +27,8 @@ class ImageSet:
     class_names: tuple[str, ...] = ()
     from_folders: bool = False  # the labels are mere places in `class_names`, and may not be any model's
     given_as: Layout = "NCHW"  # the axes of the user's own arrays, which their model may expect too
+    split_name: str = ""  # the part of a stored set that these are
+    labelled: bool = True  # otherwise every label is 0, until a model's own predictions take their place
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -52,9 +54,7 @@ class ImageSet:
 
     def sample(self, count: int, seed: int) -> ImageSet:
         """A random part, in its own order. The first images would not do: files are often sorted by class."""
-        if count >= len(self):
-            return self
-        return self.subset(torch.randperm(len(self), generator=stream(seed))[:count].sort().values)
+        return self if count >= len(self) else self.subset(sampled_rows(len(self), count, seed))
 
     def split(self, share: float) -> tuple[ImageSet, ImageSet]:
         """The rest, and `share` of each class. No run's seed changes this, so held-out images stay held out."""
@@ -79,6 +79,10 @@ class ImageSet:
         """A 64-bit hash of each image."""
         hashes = (hashlib.sha256(image.data).digest()[:8] for image in self.pixels.contiguous().numpy())
         return torch.from_numpy(np.frombuffer(b"".join(hashes), "<i8").astype(np.int64))
+
+
+def sampled_rows(total: int, count: int, seed: int) -> Tensor:
+    return torch.randperm(total, generator=stream(seed))[:count].sort().values
 
 
 def as_floats(pixels: Tensor) -> Tensor:

@@ -46,8 +46,8 @@ def load_test(data: Data, shape: Shape | None = None, seen: SeenImages | None = 
     if not _is_stored(data):
         return _from_objects(data)
     splits = _stored_splits(data)
-    if held_out := splits.get("test") or splits.get("validation"):
-        return held_out(shape)
+    if name := next((name for name in ("test", "validation") if name in splits), None):
+        return replace(splits[name](shape), split_name=name)
     if "all" in splits:
         images = splits["all"](shape)
         if seen is None:
@@ -56,7 +56,7 @@ def load_test(data: Data, shape: Shape | None = None, seen: SeenImages | None = 
         if unseen.all():
             return images
         if unseen.any():
-            return images.subset(unseen)
+            return replace(images.subset(unseen), split_name="held-out")
     raise InputError(f"{data} has training images alone. Audit on images that the model has not seen.")
 
 

@@ -6,6 +6,8 @@ from torch import Tensor
 NO_CLASS = -1
 # A score that lies below the leading ones by this many times their size is taken for a mask.
 MASK_DEPTH = 20
+# What an answer counts as, for one image. Its label is harmless.
+IGNORED, HARMLESS, ERROR = range(3)
 
 
 def predictions(scores: Tensor) -> Tensor:
@@ -25,6 +27,21 @@ def lead(scores: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tenso
     """How far each true class is ahead of its target, or of the best other class."""
     rival = without_class(scores, labels).max(1).values if targets is None else class_score(scores, targets)
     return class_score(scores, labels) - rival
+
+
+def folded(scores: Tensor, labels: Tensor, roles: Tensor | None, softness: float = 0.0) -> Tensor:
+    """Scores in which the label stands for every harmless answer, so that any other winner is an error that counts.
+
+    With a `softness`, as a share of the scores' spread, a gradient reaches each harmless answer that is nearly on top.
+    """
+    if roles is None:
+        return scores
+    harmless = scores.masked_fill(roles != HARMLESS, -torch.inf)
+    best = harmless.amax(1, keepdim=True)
+    if softness:
+        width = (softness * for_scale(scores.detach()).std(1, keepdim=True)).clamp_min(1e-30)
+        best = best.detach() + width * ((harmless - best.detach()) / width).logsumexp(1, keepdim=True)
+    return scores.masked_fill(roles != ERROR, -torch.inf).scatter(1, labels[:, None], best)
 
 
 def for_scale(scores: Tensor) -> Tensor:

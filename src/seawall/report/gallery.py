@@ -1,6 +1,7 @@
 """Counterexamples as pictures."""
 
 import io
+import math
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from seawall.auditing.result import AuditResult
 from seawall.data.images import as_floats
+from seawall.report.classes import answer_name, class_rows
+from seawall.runtime.seeds import normal, stream
 from seawall.threats.threat import Threat
 
-SHOWN = 12
+SHOWN, BUDGETS_SHOWN = 12, 5
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Example:
     index: int
     label: str
     wrong_label: str
-    eight_bit: bool
+    size: float
     image: bytes
     perturbation: bytes
     adversarial: bytes
@@ -35,25 +38,32 @@ def as_png(pixels: Tensor) -> bytes:
 
 def galleries(result: AuditResult) -> dict[float, list[Example]]:
     """Some counterexamples for each eps that has any. The radii share one allowance of pictures."""
-    evidence = result.evidence
-    threats = [threat for threat, point in zip(evidence.threats, result.curve, strict=True) if point.breaks]
-    return {threat.eps: _examples(result, threat, max(1, SHOWN // len(threats))) for threat in threats}
+    threats = [threat for threat in result.evidence.threats if result.point_at(threat).breaks]
+    found = {threat.eps: _examples(result, threat, max(1, SHOWN // len(threats))) for threat in threats}
+    return {eps: examples for eps, examples in found.items() if examples}
 
 
-def answer_name(result: AuditResult, predicted: int) -> str:
-    return result.class_names[predicted] if predicted >= 0 else "NaN scores"
+def budgets(result: AuditResult, image: int) -> list[tuple[Threat, bytes]]:
+    """One image as it is, and under a random change as large as each of a few threats allows."""
+    origin = as_floats(result.original[image : image + 1])
+    heading, threats = normal(origin, stream(0)), result.threats
+    some = [result.threat.scaled(0), *threats[:: -math.ceil(len(threats) / BUDGETS_SHOWN)][::-1]]
+    return [(threat, as_png(threat.leap(origin, origin, heading, 1.0)[0])) for threat in some]
 
 
 def _examples(result: AuditResult, threat: Threat, count: int) -> list[Example]:
-    """The first break of each class, then the second of each, and so on. The 8-bit ones come first."""
+    """Only those that are still errors as 8-bit pictures. A randomised model has none such, and shows its others.
+
+    With no eps, the nearest come first. Otherwise the first break of each class does, from the weakest class up.
+    """
     evidence = result.evidence
-    broken = evidence.correct & ~evidence.standing(threat)
-    rows, labels = evidence.example_at(threat)[broken], evidence.labels[broken]
-    turn = torch.zeros_like(labels)
-    for label in labels.unique():
-        turn[labels == label] = torch.arange(int((labels == label).sum()))
-    turn[~evidence.examples.eight_bit[rows]] += len(rows)
-    return [_example(result, row) for row in rows[turn.argsort(stable=True)[:count]]]
+    rows = evidence.example_at(threat)[evidence.correct & ~evidence.standing(threat)]
+    rows = rows if evidence.randomised else rows[evidence.examples.eight_bit[rows]]
+    images = evidence.examples.image[rows]
+    order, labels, classes = result.distance[images], evidence.labels[images], class_rows(result)
+    for place, row in enumerate(classes if result.has_eps else ()):
+        order[labels == row.label] = place + len(classes) * torch.arange(int((labels == row.label).sum())).double()
+    return [_example(result, row) for row in rows[order.argsort(stable=True)[:count]]]
 
 
 def _example(result: AuditResult, row: Tensor) -> Example:
@@ -65,7 +75,7 @@ def _example(result: AuditResult, row: Tensor) -> Example:
         index=index,
         label=result.class_names[int(result.labels[index])],
         wrong_label=answer_name(result, int(examples.predictions[row])),
-        eight_bit=bool(examples.eight_bit[row]),
+        size=float(result.threat.size(change[None].double())),
         image=as_png(image),
         perturbation=as_png(0.5 + change / (2 * change.abs().max().clamp_min(1e-12))),
         adversarial=as_png(adversarial),

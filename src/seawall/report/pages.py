@@ -2,44 +2,40 @@
 
 import base64
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import jinja2
 
 from seawall.auditing.consistency import SUMMARY, damaged
-from seawall.auditing.result import AuditResult, CurvePoint
+from seawall.auditing.result import AuditResult
 from seawall.auditing.stored_v1 import Version1Result
-from seawall.report import gallery, wording
+from seawall.report import classes, gallery, summary, wording
 from seawall.report.sections import FindSection, Section
 from seawall.report.tables import Table
+from seawall.report.terminal import stage_table
 
 MOST_CLASSES_SHOWN = 100
-
-
-@dataclass(frozen=True)
-class ClassRow:
-    name: str
-    images: int
-    clean: float
-    robust: float
 
 
 def audit_page(result: AuditResult, find_section: FindSection) -> str:
     return _render("audit.html", result=result, part=_audit_part(result, find_section, with_images=True))
 
 
+def summary_html(result: AuditResult) -> str:
+    """The report's first sentences, for a notebook."""
+    return _render("summary.html", summary=summary.summarise(result), warnings=summary.warnings(result))
+
+
+def tables_html(lead: str, tables: list[Table]) -> str:
+    return _render("tables.html", lead=lead, tables=tables)
+
+
 def comparison_page(
-    title: str,
-    results: Mapping[str, AuditResult],
-    tables: list[Table],
-    find_section: FindSection,
-    note: str,
-    with_images: bool,
+    results: Mapping[str, AuditResult], find_section: FindSection, with_images: bool, **values: Any
 ) -> str:
     parts = {name: _audit_part(result, find_section, with_images) for name, result in results.items()}
-    return _render("comparison.html", title=title, results=results, parts=parts, tables=tables, note=note)
+    return _render("comparison.html", results=results, parts=parts, **values)
 
 
 def _audit_part(result: AuditResult, find_section: FindSection, with_images: bool) -> str:
@@ -66,21 +62,27 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     words = wording.percent, wording.span, wording.duration, wording.radius, wording.threat, wording.standing
-    environment.filters.update(proved=wording.proved, both_bounds=wording.both_bounds)
+    environment.filters.update(proved=wording.proved, both_bounds=wording.both_bounds, model_name=summary.model_name)
+    environment.filters.update(counted=wording.counted, distance=wording.distance, within=wording.within)
     environment.filters.update({word.__name__: word for word in words}, count_of="{:,}".format)
-    environment.filters["stages_caption"] = wording.stages_caption
     environment.filters["inline"] = lambda png: "data:image/png;base64," + base64.b64encode(png).decode()
     return environment
 
 
 def _view(result: AuditResult, find_section: FindSection, with_images: bool) -> dict[str, Any]:
-    classes = _class_rows(result)
+    rows, galleries = classes.class_rows(result), gallery.galleries(result) if with_images else None
+    shown = next((examples[0].index for examples in (galleries or {}).values()), 0)
     return {
         "result": result,
-        "classes": classes if len(classes) <= MOST_CLASSES_SHOWN else _weakest(classes),
-        "class_count": len(classes),
-        "galleries": gallery.galleries(result) if with_images else None,
-        "plots": _plots(result) if result.details or len(result.curve) > 1 else {},
+        "summary": summary.summarise(result),
+        "point": result.point_at(result.headline),
+        "classes": rows[:MOST_CLASSES_SHOWN],
+        "class_count": len(rows),
+        "confusions": classes.confusions(result),
+        "galleries": galleries,
+        "budgets": gallery.budgets(result, shown) if with_images and result.headline.eps else [],
+        "stages": stage_table(result),
+        "plots": _plots(result) if "training" in result.details or wording.has_curve(result) else {},
         "sections": [
             _section(found, details) for name, details in result.details.items() if (found := find_section(name))
         ],
@@ -91,38 +93,19 @@ def _section(section: Section, details: Any) -> str:
     """A defence's own part of the page, as HTML."""
     from seawall.report import plots
 
-    pictures = {name: plots.as_png(figure) for name, figure in section.draw(details).items()}
+    pictures = {name: plots.as_png(figure, for_page=True) for name, figure in section.draw(details).items()}
     return (
         _environment().from_string(section.template.read_text(encoding="utf-8")).render(details=details, plots=pictures)
     )
-
-
-def _weakest(classes: list[ClassRow]) -> list[ClassRow]:
-    return sorted(classes, key=lambda row: row.robust)[:MOST_CLASSES_SHOWN]
-
-
-def _class_rows(result: AuditResult) -> list[ClassRow]:
-    shares = [result.outcomes(attacked).double().mean(1) for attacked in (False, True)]
-    sums = (result.labels.bincount(weights, len(result.class_names)).tolist() for weights in (None, *shares))
-    rows = zip(result.class_names, *sums, strict=True)
-    return [ClassRow(name, total, clean / total, robust / total) for name, total, clean, robust in rows if total]
 
 
 def _plots(result: AuditResult) -> dict[str, bytes]:
     from seawall.report import plots  # matplotlib takes a second to import, and many pages have no plot
 
     figures = {}
-    if len(result.curve) > 1:
-        figures["curve"], (axes,) = plots.canvas()
-        clean = (
-            [CurvePoint(0, result.clean_accuracy, result.clean_interval, certified_accuracy=result.clean_accuracy)]
-            if result.curve[0].eps > 0
-            else []
-        )
-        plots.draw_curves(axes, {"": clean + result.curve}, f"{result.threat.title} eps, in pixel units")
-        if result.provable:
-            plots.draw_proved(axes, clean + result.curve)
+    if wording.has_curve(result):
+        figures["curve"] = plots.audit_curves({"": result})
     if metrics := result.details.get("training"):
-        figures["training"], panels = plots.canvas(2)
-        plots.draw_training(panels, metrics)
-    return {name: plots.as_png(figure) for name, figure in figures.items()}
+        (figures["loss"], (left,)), (figures["validation"], (right,)) = plots.canvas(), plots.canvas()
+        plots.draw_training([left, right], metrics)
+    return {name: plots.as_png(figure, for_page=True) for name, figure in figures.items()}

@@ -9,9 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from seawall.auditing.result import CurvePoint
+from seawall.auditing.result import AuditResult, CurvePoint
+from seawall.report import wording
 
 COLOURS = "#1d6a96", "#d1651a", "#2e8b57", "#8b4a9e", "#b8323c", "#6b6b6b", "#b39100", "#17a2b8"
+# An audit with no eps knows its whole curve, which is drawn through this many points.
+DRAWN_POINTS = 80
 LINES = "-", "--", ":"
 
 
@@ -27,9 +30,18 @@ def canvas(count: int = 1, columns: int = 3, note: str = "") -> tuple[Figure, li
     return figure, panels
 
 
-def as_png(figure: Figure) -> bytes:
+def as_png(figure: Figure, for_page: bool = False) -> bytes:
+    """For a page, a single plot is drawn small and sharp, so that its text can be read on a phone."""
+    if for_page := for_page and len(figure.axes) == 1:
+        figure.set_size_inches(4.4, 3.0)
     file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=140)
+    figure.savefig(file, format="png", dpi=220 if for_page else 140)
+    return file.getvalue()
+
+
+def as_pdf(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="pdf", metadata={"CreationDate": None})
     return file.getvalue()
 
 
@@ -43,11 +55,39 @@ def legend(axes: Axes, handles: Sequence[Any], names: Sequence[str], **layout: A
         text.set_parse_math(False)
 
 
+def audit_curves(results: Mapping[str, AuditResult]) -> Figure:
+    """Accuracy against eps, with each point's 95% interval as a band. A single audit also shows what it proved."""
+    figure, (axes,) = canvas()
+    first, far = next(iter(results.values())), max(result.threats[-1].eps for result in results.values())
+    curves = {
+        name if result.reliable else f"{name} ({wording.standing(result)})": _from_zero(result, far)
+        for name, result in results.items()
+    }
+    draw_curves(axes, curves, f"{first.threat.title} eps")
+    if len(results) == 1 and first.provable:
+        draw_proved(axes, *curves.values())
+    return figure
+
+
+def _from_zero(result: AuditResult, far: float) -> list[CurvePoint]:
+    threats = result.threats
+    if not result.has_eps:
+        threats = list(
+            dict.fromkeys(result.threat.fitted(far * (step + 1) / DRAWN_POINTS) for step in range(DRAWN_POINTS))
+        )
+    clean = CurvePoint(0, result.clean_accuracy, result.clean_interval, certified_accuracy=result.clean_accuracy)
+    return [clean, *(result.point_at(threat) for threat in threats if threat.eps)]
+
+
+def _marked(points: Sequence[CurvePoint], marker: str) -> dict[str, Any]:
+    return {"marker": marker, "ms": 4} if len(points) < DRAWN_POINTS / 3 else {}
+
+
 def draw_curves(axes: Axes, curves: Mapping[str, Sequence[CurvePoint]], unit: str) -> None:
     handles = []
     for index, points in enumerate(curves.values()):
         eps = [point.eps for point in points]
-        handles += axes.plot(eps, [point.robust_accuracy for point in points], marker="o", ms=4, **style(index))
+        handles += axes.plot(eps, [point.robust_accuracy for point in points], **_marked(points, "o"), **style(index))
         low, high = zip(*(point.interval for point in points), strict=True)
         axes.fill_between(eps, low, high, color=style(index)["color"], alpha=0.12, linewidth=0)
     axes.set(xlabel=unit, ylabel="accuracy", ylim=(-0.02, 1.02))
@@ -59,7 +99,7 @@ def draw_curves(axes: Axes, curves: Mapping[str, Sequence[CurvePoint]], unit: st
 def draw_proved(axes: Axes, points: Sequence[CurvePoint]) -> None:
     """The lower bound, under the one curve that `draw_curves` has drawn."""
     shares = [point.certified_accuracy or 0.0 for point in points]
-    axes.plot([point.eps for point in points], shares, marker="s", ms=4, **style(2))
+    axes.plot([point.eps for point in points], shares, **_marked(points, "s"), **style(2))
     legend(axes, axes.get_lines(), ["not broken", "proved"])
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from seawall.auditing.result import AuditResult
 from seawall.report import wording
-from seawall.report.gallery import answer_name, as_png
+from seawall.report.classes import answer_name
+from seawall.report.gallery import as_png
 from seawall.report.tables import Table
 from seawall.runtime.errors import InputError
 from seawall.runtime.outputs import OutputFolder, output_folder
@@ -25,8 +26,8 @@ def save_images(result: AuditResult, out: Path, progress: bool = True) -> None:
     places = [f"eps-{wording.radius(threat.eps).replace('/', '-')}/" for threat in threats[:-1]] + [""]
     files = [place + pattern for place in places for pattern in (INDEX, "*/*.png")]
     with output_folder(out, "images", files=files) as folder:
-        for place, threat, point in zip(places, threats, result.curve, strict=True):
-            count = _save_within(result, threat, folder, place)
+        for place, threat in zip(places, threats, strict=True):
+            count, point = _save_within(result, threat, folder, place), result.point_at(threat)
             if progress:
                 tell(f"Saved {count:,} counterexamples in {out / place}.")
             if progress and point.float_only_breaks:

@@ -1,7 +1,11 @@
 """Figures as text, the same on every page and in the terminal."""
 
+import math
+
 from seawall.auditing.result import AuditResult
 from seawall.auditing.stored_v1 import Version1Result
+from seawall.runtime.text import counted as counted
+from seawall.threats.threat import Threat
 
 
 def percent(share: float) -> str:
@@ -26,7 +30,15 @@ def radius(eps: float) -> str:
 
 
 def threat(result: AuditResult) -> str:
-    return f"{result.threat.title} {radius(result.eps)}"
+    return within(result.threat) if result.has_eps else f"{result.threat.title} with no eps"
+
+
+def within(threat: Threat) -> str:
+    return f"{threat.title} {radius(threat.eps)}"
+
+
+def distance(value: float) -> str:
+    return f"{value:.3g}" if value < 1000 else f"{value:,.0f}" if math.isfinite(value) else "none found"
 
 
 def standing(result: AuditResult) -> str:
@@ -34,7 +46,8 @@ def standing(result: AuditResult) -> str:
 
 
 def proved(result: AuditResult) -> str:
-    return "no proofs" if result.certified_accuracy is None else percent(result.certified_accuracy)
+    share = result.point_at(result.headline).certified_accuracy
+    return "no proofs" if share is None else percent(share)
 
 
 def both_bounds(result: AuditResult) -> str:
@@ -55,8 +68,14 @@ def stages_caption(result: AuditResult) -> str:
         words += " Proofs show in the time alone."
     if result.draws:
         return f"{words} The model is randomised, so no single attack breaks an image: each can lower the figure."
+    if not result.has_eps:
+        return f"{words} A break here is an image's first counterexample, which later attacks bring nearer."
     if len(result.curve) == 1:
         return words
     if isinstance(result, Version1Result):
         return f"{words} Breaks and costs are summed over all the radii."
     return f"{words} Breaks are counted at {radius(result.eps)}, and costs over all the radii."
+
+
+def has_curve(result: AuditResult) -> bool:
+    return len(result.curve) > 1 or not result.has_eps

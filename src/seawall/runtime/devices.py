@@ -34,6 +34,10 @@ def choose_device(wanted: Device = None) -> torch.device:
     return device
 
 
+def device_name(device: torch.device) -> str:
+    return f"{device.type}, {torch.cuda.get_device_name(device)}" if device.type == "cuda" else device.type
+
+
 def may_read(device: torch.device, step: int) -> bool:
     """Whether a loop may look at its results after this step, counted from 0, to see what is finished."""
     return device.type == "cpu" or (step + 1) % STEPS_BETWEEN_READS == 0

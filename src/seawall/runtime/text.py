@@ -14,3 +14,7 @@ def printable_line(text: str) -> str:
 def printable(text: str) -> str:
     """The same for a text of several lines."""
     return "\n".join(map(printable_line, text.split("\n")))
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -1,5 +1,6 @@
 """What a run stores of its configuration, as plain data."""
 
+import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,6 +40,14 @@ class Plan:
     code_digests: dict[str, str] = field(default_factory=dict)
     # What the user must give again to load the run: "recipe", "network" or "backbone".
     needs: tuple[str, ...] = ()
+
+    def digest_but_seed(self) -> str:
+        """The same for runs that differ in their seed alone. An ECOC code follows from the seed."""
+        start = self.backbone and (self.backbone.run.digest_but_seed() if self.backbone.run else self.backbone.digest)
+        settings = {key: value for key, value in self.settings.items() if key != "codewords"}
+        return code_digest(
+            json.dumps([self.name, settings, self.data_digest, self.code_digests, start], sort_keys=True)
+        )[:16]
 
     def differences(self, stored: Plan) -> list[str]:
         """What makes a stored run another than this one, in a user's words."""

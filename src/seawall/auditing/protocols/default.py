@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 
 from seawall.attacks import losses
-from seawall.attacks.engine import Attack, Rows, StepRule
+from seawall.attacks.engine import Attack, StepRule
 from seawall.attacks.steps import Cosine, EightBit
 from seawall.auditing import checks, controls, proving
 from seawall.auditing.checks import Check, verdict
@@ -19,10 +19,11 @@ from seawall.auditing.unmasking.black_box import search_labels, search_scores
 from seawall.auditing.unmasking.diagnosis import Diagnosis, diagnose, own_guide
 from seawall.auditing.unmasking.pixel_rounding import AcrossRounding
 from seawall.auditing.unmasking.substitute import train_substitutes
-from seawall.models.scores import lead, without_class
+from seawall.models.scores import lead
 from seawall.models.surfaces import own_surface
+from seawall.runtime.rows import per_row
 
-PROBES = "probes"
+PROBES, ROUNDING = "probes", "rounding to 8 bits"
 
 
 @dataclass(frozen=True)
@@ -43,44 +44,60 @@ EXTRAS = {
 
 
 @dataclass(frozen=True)
+class Guidance:
+    """The guides to search with, and a context that measures progress on their scale."""
+
+    context: AttackContext
+    guides: list[Guide]
+    diagnosis: Diagnosis
+
+
+@dataclass(frozen=True)
 class Seawall:
     name: ClassVar[str] = "seawall"
 
     def __call__(self, context: AttackContext, effort: str) -> list[Check]:
+        return self.run(context, effort)[0]
+
+    def run(self, context: AttackContext, effort: str) -> tuple[list[Check], Guidance | None]:
+        """The checks, and the guides in order of merit. There are none where the first attack left no image open."""
         context.progress.expect(EFFORTS[effort].usual_passes)
-        own = own_guide(context)
+        own, guidance = own_guide(context), None
         found: list[Check] = []
         if not isinstance(context, RandomisedContext):
             proving.try_intervals(context)
             first_attack(context, own)
             proving.prove_by_bounds(context)
-        best = own
         if context.is_unfinished():
-            with context.stage(PROBES):
-                diagnosis = diagnose(context)
-            best, found = _search(context, own, diagnosis, effort)
-        with context.stage("rounding to 8 bits"):
-            _find_eight_bit_forms(context, best)
-        return [verdict(checks.FULL_PROTOCOL, True, "It looks for masked gradients, and adapts its attacks."), *found]
+            guidance, found = _search(find_guides(context, effort), own, effort)
+        find_eight_bit_forms(context, guidance.guides[0] if guidance else own)
+        full = verdict(checks.FULL_PROTOCOL, True, "It looks for masked gradients, and adapts its attacks.")
+        return [full, *found], guidance
 
 
-def _search(context: AttackContext, own: Guide, diagnosis: Diagnosis, effort: str) -> tuple[Guide, list[Check]]:
-    """The best guide, and the checks on the search."""
-    extras, guides, grader = EXTRAS[effort], diagnosis.guides, diagnosis.grader
+def find_guides(context: AttackContext, effort: str) -> Guidance:
+    with context.stage(PROBES):
+        diagnosis = diagnose(context)
+    guides, grader = diagnosis.guides, diagnosis.grader
     for kind, words in diagnosis.notes.items():
         context.log.add_finding(kind, words)
     if not diagnosis.trusted:
         with context.stage("training substitutes"):
-            trained = train_substitutes(context, diagnosis.saturated, extras.substitute_rounds)
+            trained = train_substitutes(context, diagnosis.saturated, EXTRAS[effort].substitute_rounds)
         added = [
-            replace(own, name=name, surface=Transfer(own_surface(model), context.scores))
+            replace(own_guide(context), name=name, surface=Transfer(own_surface(model), context.scores))
             for name, model in trained.items()
         ]
         guides, grader = [*guides, *added], grader or (added[-1] if diagnosis.saturated else None)
     if grader:
         with context.stage(PROBES), context.tolerating(grader.name):
             context, guides = _graded_by(context, grader, guides)
+    return Guidance(context, guides, diagnosis)
 
+
+def _search(guidance: Guidance, own: Guide, effort: str) -> tuple[Guidance, list[Check]]:
+    """The guides in order of merit, and the checks on the search."""
+    context, guides, diagnosis, extras = guidance.context, guidance.guides, guidance.diagnosis, EXTRAS[effort]
     if isinstance(context, RandomisedContext):
         ranked = attack_expectation(context, [*guides, replace(guides[0], blurred=True)], extras.steps, extras.targets)
     else:
@@ -108,7 +125,7 @@ def _search(context: AttackContext, own: Guide, diagnosis: Diagnosis, effort: st
             search_scores(context, own, extras.queries)
     with context.stage("final verdicts"):
         context.submit_close_calls()
-    return ranked[0], found
+    return replace(guidance, guides=ranked), found
 
 
 def _graded_by(context: AttackContext, grader: Guide, guides: list[Guide]) -> tuple[AttackContext, list[Guide]]:
@@ -121,8 +138,7 @@ def _graded_by(context: AttackContext, grader: Guide, guides: list[Guide]) -> tu
 
 
 def _aim_at_rivals(context: AttackContext, guide: Guide, rule: StepRule, extras: Extras) -> None:
-    rivals = without_class(context.clean.nan_to_num(), context.labels)
-    for targets in rivals.topk(min(extras.targets, rivals.shape[1] - 1), dim=1).indices.T:
+    for targets in context.rivals(context.clean, torch.arange(len(context.labels)), extras.targets):
         images = context.open_images()
         context.run(Attack(losses.margin, rule, extras.steps), guide, images, targets[images])
 
@@ -141,14 +157,18 @@ def _gradient_check(context: AttackContext, diagnosis: Diagnosis, trusted: Guide
     return verdict(checks.GRADIENTS, True, words)
 
 
-def _find_eight_bit_forms(context: AttackContext, guide: Guide) -> None:
+def find_eight_bit_forms(context: AttackContext, guide: Guide) -> None:
     """Push the breaks that need float pixels a little further, on the 8-bit grid."""
     threat, (images, points) = context.threat, context.ledger.float_only(context.threat)
-    for rows in context.in_runs(torch.arange(len(images), device=images.device)):
-        origin = context.origin[images[rows]]
-        start = threat.snap(origin, points[rows])
-        possible = threat.contains(origin, start) & (start != origin).flatten(1).any(1)
-        some, attack = images[rows][possible], Attack(losses.margin, EightBit(Cosine(0.5)), steps=5, blur=0.3)
-        work = Rows(origin[possible], context.labels[some], start=start[possible])
-        if len(some) and (outcome := context.attempt(attack, guide, work)):
-            context.ledger.submit_eight_bit(threat, some, outcome.point, wanted=outcome.gap < 0)
+    attack = Attack(losses.margin, EightBit(Cosine(0.5)), steps=5, blur=0.3)
+    with context.stage(ROUNDING):
+        for rows in context.in_runs(torch.arange(len(images), device=images.device)):
+            origin = context.origin[images[rows]]
+            # A counterexample from a smaller radius would be rounded away.
+            change = points[rows] - origin
+            stretch = per_row(threat.eps / threat.size(change).clamp_min(1e-12), change)
+            start = threat.snap(origin, threat.project(origin, origin + stretch.clamp(min=1) * change))
+            possible = threat.contains(origin, start) & (start != origin).flatten(1).any(1)
+            some = images[rows][possible]
+            if len(some) and (outcome := context.attempt(attack, guide, context.rows(some, start=start[possible]))):
+                context.ledger.submit_eight_bit(threat, some, outcome.point, wanted=outcome.gap < 0)

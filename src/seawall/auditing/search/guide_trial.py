@@ -9,7 +9,6 @@ from torch import Tensor
 from seawall.auditing.context import AttackContext
 from seawall.auditing.guide import Guide
 from seawall.auditing.search.moves import UNTARGETED
-from seawall.models.scores import lead
 
 FEWEST_IMAGES, IMAGE_SHARE = 16, 0.05
 # A guide that gets 96% as far as the best on an image has half a win there.
@@ -22,7 +21,7 @@ def try_guides(context: AttackContext, guides: Sequence[Guide]) -> dict[Guide, f
     Each comes with the share of the images on which no other got further, since a guide may be poor on average and
     still the only one that works on some. No share is zero. Guides that tie keep their order.
     """
-    clean_gap = lead(context.clean, context.labels)
+    clean_gap = context.clean_gap
     images = context.open_images()
     images = images[(context.nearest.gap / clean_gap)[images].argsort(stable=True)]
     count = max(FEWEST_IMAGES, int(IMAGE_SHARE * len(images)))

@@ -7,7 +7,7 @@ from seawall.attacks.engine import keep_nearest
 from seawall.auditing.context import AttackContext
 from seawall.auditing.guide import Guide
 from seawall.auditing.search.moves import Move
-from seawall.models.scores import class_score, without_class
+from seawall.models.scores import class_score
 
 
 class Pairs:
@@ -16,12 +16,11 @@ class Pairs:
     def __init__(self, context: AttackContext, targets: int) -> None:
         self.context = context
         images = context.open_images()
-        labels, clean = context.labels[images], context.clean[images]
-        attacked = context.scores_at(context.nearest.point[images])
+        labels, clean = context.labels[images], context.ledger.fold(context.clean[images], images)
+        attacked = context.ledger.fold(context.scores_at(context.nearest.point[images]), images)
         # A class is promising if it is close on the clean image, or has come close under the untargeted attacks.
         # The label gets no pair, nor does a class that a proof excludes.
-        promise = without_class((clean + attacked).nan_to_num(), labels)
-        promise = promise.masked_fill(context.ruled_out[images], -torch.inf)
+        promise = (clean + attacked).nan_to_num().masked_fill(context.ruled_out[images], -torch.inf)
         best = promise.topk(min(targets, promise.shape[1]), dim=1)
         rows, places = (best.values > -torch.inf).nonzero(as_tuple=True)
         self.images, self.targets = images[rows], best.indices[rows, places]

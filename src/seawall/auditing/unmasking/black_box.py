@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from seawall.attacks import losses
-from seawall.attacks.engine import Attack, Rows
+from seawall.attacks.engine import Attack
 from seawall.attacks.label_only import QUERIES_PER_STEP, BoundaryWalk
 from seawall.attacks.random_search import Square
 from seawall.attacks.steps import Cosine
 from seawall.auditing.context import AttackContext
 from seawall.auditing.controls import blind_guide, by_progress
 from seawall.auditing.guide import Guide
-from seawall.models.scores import predictions
 from seawall.runtime.rows import unit, where_rows
 
 NEAR_MISS_SHARE, FEWEST_NEAR_MISSES = 0.05, 4
@@ -58,17 +57,17 @@ def search_labels(context: AttackContext, guide: Guide, queries: int) -> None:
 
 
 def _is_error(context: AttackContext, images: Tensor, points: Tensor) -> Tensor:
-    return predictions(context.evaluate(context.adapter.scores, points)) != context.labels[images]
+    return context.ledger.is_error(context.evaluate(context.adapter.scores, points), images)
 
 
 def _first_errors(context: AttackContext, guide: Guide, images: Tensor) -> tuple[BoundaryWalk, Tensor]:
-    origin, labels, threat = context.origin[images], context.labels[images], context.threat
+    origin, threat = context.origin[images], context.threat
     distances = torch.cdist(origin.flatten(1), context.origin.flatten(1))
-    distances[labels[:, None] == context.ledger.clean_predictions] = torch.inf
+    distances[context.ledger.no_errors[images][:, context.ledger.clean_predictions]] = torch.inf
     starts = [context.origin[distances.argmin(1)], 1 - origin]
     for factor in 1.5, 4:
         attack = Attack(losses.margin, Cosine(0.5), steps=10)
-        if outcome := context.attempt(attack, guide, Rows(origin, labels), threat.scaled(factor)):
+        if outcome := context.attempt(attack, guide, context.rows(images), threat.scaled(factor)):
             starts.append(outcome.point)
     walk = BoundaryWalk(threat, origin, torch.full_like(origin, torch.inf), torch.zeros_like(origin))
     for start in starts:

@@ -17,7 +17,6 @@ from seawall.auditing.unmasking.repaired import find_repairs
 from seawall.auditing.unmasking.skip_solver import SkippedSolver, find_field
 from seawall.models.behaviour import tolerance
 from seawall.models.offered import offered_surfaces
-from seawall.models.scores import without_class
 from seawall.models.surfaces import Surface, own_surface
 
 PROBE_POINTS, FEW_POINTS = 12, 6
@@ -71,7 +70,7 @@ def choose_probes(context: AttackContext) -> ProbePoints:
         origin=origin,
         points=context.threat.scaled(0.5).sample(origin, context.generator).clamp(0.002, 0.998),
         labels=labels,
-        targets=without_class(context.clean[images].nan_to_num(), labels).argmax(1),
+        targets=context.rivals(context.clean[images], images, 1)[0],
         batch_size=context.batch_size,
         precision=context.adapter.precision,
         draws=1 if context.behaviour.follows_seed else 4 * GRADIENT_DRAWS,
