@@ -18,11 +18,18 @@ import seawall
 from seawall.report.tables import Table
 from seawall.threats.catalogue import make_threat
 
+
+class L0FMN(foolbox.attacks.L0FMNAttack):
+    def project(self, x, x0, epsilon):
+        """Foolbox indexes past the end once an image's radius covers all its values."""
+        return super().project(x, x0, epsilon.clip(0, x[0].raw.numel() - 1))
+
+
 FMN = {
     "linf": foolbox.attacks.LInfFMNAttack,
     "l2": foolbox.attacks.L2FMNAttack,
     "l1": foolbox.attacks.L1FMNAttack,
-    "l0": foolbox.attacks.L0FMNAttack,
+    "l0": L0FMN,
 }
 PEER_STEPS = 1000
 
