@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from seawall.api.compare import compare
     from seawall.api.export import export
     from seawall.api.load import load
+    from seawall.api.predict import predict
     from seawall.api.train import train
     from seawall.api.verify import verify
     from seawall.auditing.result import AuditResult
@@ -27,6 +28,7 @@ __all__ = [
     "export",
     "load",
     "load_audit",
+    "predict",
     "train",
     "verify",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "export": "api.export",
     "load": "api.load",
     "load_audit": "auditing.stored",
+    "predict": "api.predict",
     "train": "api.train",
     "verify": "api.verify",
 }

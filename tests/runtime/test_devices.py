@@ -1,10 +1,12 @@
 """Several ranks, and the forms that a GPU uses."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,20 +18,23 @@ from seawall.attacks.engine import Attack, Engine, Keep, Rows
 from seawall.attacks.nearest_error import CarliniWagner
 from seawall.attacks.steps import Cosine
 from seawall.auditing import runner
+from seawall.defences.catalogue import registry
 from seawall.models.surfaces import own_surface
 from seawall.nets import grouped
 from seawall.runtime import devices
 from seawall.runtime.devices import STEPS_BETWEEN_READS
-from seawall.runtime.ranks import launch
+from seawall.runtime.ranks import launch, together
 from seawall.threats.catalogue import make_threat
 from seawall.training import loop
+from seawall.training.recipe import Task
+from seawall.training.runs import read_run
 
 # Adam alone, since Muon magnifies the rounding errors of a sum in another order.
 SMALL = {"network": "cnn", "width": 0.15, "muon_lr": 0, "batch_size": 33, "checks": 1}
 JOBS = {
     "members": ("ecoc-indadvt", {}),
     "lone": ("simple", {}),
-    "tuned head": ("sodef", {"finetune": True, "backbone_share": 0.5, "projection_share": 0.5, "field_share": 0.5}),
+    "tuned head": ("sodef", {"finetune": True, "backbone_share": 0.5, "projection_share": 0.5}),
 }
 
 
@@ -137,12 +142,12 @@ BLIND_ATTACKS = {
 }
 
 
-@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1", "l0"])
 @pytest.mark.parametrize("name", BLIND_ATTACKS)
 def test_an_attack_step_reads_nothing_from_its_device(cnn, name, norm):
     """A meta tensor has no values, so it raises wherever a GPU would make the host wait."""
     surface, rows = own_surface(cnn.model.to("meta")), Rows(cnn.x.to("meta"), cnn.y.to("meta"))
-    attack, runner = BLIND_ATTACKS[name], Engine(make_threat(norm, 0.1))
+    attack, runner = BLIND_ATTACKS[name], Engine(make_threat(norm, 2 if norm == "l0" else 0.1))
     point = attack.run(runner, surface, rows) if name == "c&w" else runner.run(attack, surface, rows).point
     assert point.shape == cnn.x.shape
 
@@ -163,3 +168,40 @@ def test_a_gpu_trains_a_model_whose_audit_the_cpu_confirms(recipe):
     on_gpu, on_cpu = (seawall.audit(model, "sample", 0.06, n=100, device=device) for device in ("cuda", "cpu"))
     assert on_gpu.clean_accuracy > 0.6
     assert on_gpu.robust_accuracy == pytest.approx(on_cpu.robust_accuracy, abs=0.021)
+
+
+def test_the_device_is_shown_and_recorded(cli, tmp_path):
+    line = "--data", "sample", "--device", "cpu"
+    assert "Training on cpu" in cli("train", "pgd-at", *line, "--epochs", 0.02, "--out", tmp_path / "run")[2]
+    assert " on cpu." in cli("audit", tmp_path / "run", *line, "--eps", 0, "--n", 5, "--out", tmp_path / "audit")[1]
+    assert (
+        read_run(tmp_path / "run").device
+        == seawall.load_audit(tmp_path / "audit").provenance.versions["device"]
+        == "cpu"
+    )
+
+
+def test_a_mac_gets_its_gpu_and_keeps_float64_off_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "zeros", lambda *_, **__: torch.ones(1))
+    assert (devices.choose_device().type, devices.with_float64(devices.choose_device()).type) == ("mps", "cpu")
+
+
+def test_the_papers_settings_train_in_float32():
+    assert [registry().recipe("ecoc", Task(paper=paper)).schedule.precision for paper in (True, False)] == [
+        "float32",
+        "auto",
+    ]
+
+
+def test_an_error_between_ranks_shows_its_cause(monkeypatch):
+    for name, value in {"is_initialized": True, "get_rank": 0, "get_world_size": 2}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    with pytest.raises(seawall.TrainingError, match="NCCL error: invalid usage"), together(True):
+        raise torch.distributed.DistBackendError("NCCL error: invalid usage")
+
+
+def test_nothing_calls_what_windows_lacks():
+    sources = "".join(file.read_text() for file in Path(seawall.__file__).parent.rglob("*.py"))
+    assert not re.search(r"os\.(uname|fork|getuid)|import (fcntl|resource|pwd)|is_mount|non_blocking", sources)

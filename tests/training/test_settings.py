@@ -82,6 +82,7 @@ OTHER_VALUES = {
     "curve": [[0, 1], [1, 1]],
     "average": 0.9,
     "shift": 1,
+    "precision": "bfloat16",
     "checks": 2,
     "norm": "l2",
     "field": "linear",

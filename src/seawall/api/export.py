@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -23,8 +24,11 @@ from seawall.models.surgery import Plain
 from seawall.runtime import storage
 from seawall.runtime.errors import InputError, TrainingError, import_extra, look_up
 from seawall.runtime.outputs import new_file
+from seawall.runtime.progress import tell
 from seawall.runtime.seeds import stream
+from seawall.training.backbones import as_given
 
+STATE_DICTS = ".pt", ".pth", ".safetensors"
 CHECKED_BATCHES = 1, 13
 # As a share of the largest score. An adaptive solver's own error is far above rounding.
 TOLERANCE, ADAPTIVE_TOLERANCE = 1e-3, 5e-2
@@ -47,17 +51,37 @@ def export(model: nn.Module, out: storage.PathLike, *, output: Key = None) -> fl
 
     Args:
         model: A model from `train` or `load`, which knows the size of its images.
-        out: A new file, whose name ends in .onnx or .pt2.
+        out: A new file, whose name ends in .onnx or .pt2. For a network that was trained from a backbone, .pt or
+            .safetensors gives a state dict that the backbone's own class loads.
         output: The position or name of the scores, where the model returns several tensors.
 
     Returns:
         The largest difference between the file's scores and the model's that the check saw.
     """
-    writer = look_up("export format", Path(out).suffix.lower(), WRITERS)
+    suffix = Path(out).suffix.lower()
+    look_up("export format", suffix, WRITERS | dict.fromkeys(STATE_DICTS))
     with new_file(out) as write:
-        content, difference = _convert(model, writer, output)
+        content, difference = (
+            (_state_dict(model, suffix), 0.0) if suffix in STATE_DICTS else _convert(model, WRITERS[suffix], output)
+        )
         write(content)
     return difference
+
+
+def _state_dict(model: nn.Module, suffix: str) -> bytes:
+    network, record = as_given(model)
+    steps = [f"enlarge each image to {record.enlarged_to}, bilinearly"] if record.enlarged_to else []
+    if record.mean:
+        steps.append(
+            f"normalise by the mean {[round(v, 6) for v in record.mean]} and std {[round(v, 6) for v in record.std]}"
+        )
+    if steps:
+        tell(f"The state dict is the network alone. Before it, {', and then '.join(steps)}.")
+    weights = {name: value.detach().cpu().clone().contiguous() for name, value in network.state_dict().items()}
+    if suffix == ".safetensors":
+        return safetensors.torch.save(weights)
+    torch.save(weights, file := io.BytesIO())
+    return file.getvalue()
 
 
 def _convert(model: nn.Module, write: Writer, output: Key) -> tuple[bytes, float]:

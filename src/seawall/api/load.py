@@ -9,7 +9,7 @@ from torch import nn
 
 from seawall.defences import catalogue
 from seawall.models.about import label
-from seawall.models.foreign import open_foreign
+from seawall.models.foreign import is_transformers_folder, open_foreign
 from seawall.nets.normalise import Normalise, PerChannel, normalisation_of
 from seawall.runtime import storage
 from seawall.runtime.devices import Device, choose_device
@@ -39,7 +39,8 @@ def load(
     """A model in eval mode: (batch, channels, height, width) pixels in [0, 1] to class scores.
 
     Args:
-        source: A run's folder, "file.py:function", "torchvision:NAME", "timm:NAME" or a torch.export file.
+        source: A run's folder, "file.py:function", "torchvision:NAME", "timm:NAME", "hf:NAME", a
+            Hugging Face model's folder, an ONNX file or a torch.export file.
         device: Where to put the model.
         weights: A state dict or a safetensors file, for a model that is not a run.
         mean: The mean that such a model subtracts from its pixels, in place of its own configuration's.
@@ -50,7 +51,7 @@ def load(
         network: For a run that was trained with your own `network` setting: that function again, or its name.
     """
     chosen, folder = choose_device(device), Path(source).expanduser()
-    if folder.is_dir() or (folder.name and draft_of(folder).is_dir()):
+    if (folder.is_dir() or (folder.name and draft_of(folder).is_dir())) and not is_transformers_folder(str(source)):
         if any(option is not None for option in (weights, mean, std, size)):
             raise InputError(f"{source} is a run, which has its own weights, normalisation and image size.")
         return _load_run(source, {"recipe": recipe, "network": network, "backbone": backbone}).to(chosen)
@@ -59,9 +60,11 @@ def load(
     if (mean is None) != (std is None):
         raise InputError("Give mean and std together.")
     with seeded(0):
-        opened = open_foreign(str(source), None if weights is None else Path(weights).expanduser())
+        opened = open_foreign(str(source), None if weights is None else Path(weights).expanduser(), chosen)
     given = {"weights": weights and str(weights), "mean": _listed(mean), "std": _listed(std)}
     model, known = opened.model, replace(opened.known, shape=size or opened.known.shape, opened_with=given)
+    if known.shape != opened.known.shape:
+        known = replace(known, framing=None)
     if mean is None:
         mean, std = opened.mean, opened.std
     if mean is not None and std is not None:

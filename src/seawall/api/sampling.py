@@ -31,7 +31,8 @@ def images_for(model: Model, data: Data, split_of: storage.PathLike | None) -> I
     shape, seen = known.shape, known.seen
     if split_of:
         shape, seen = runs.read_run(split_of).plan.inputs.shape, runs.read_seen(Path(split_of).expanduser())
-    images = load_test(data, shape, seen)
+    framing = None if split_of else known.framing
+    images = load_test(data, shape, seen, framing, later=True)
     if known.plan and images.shape != known.shape:
         raise InputError(f"The model takes images of shape {known.shape}, but these have shape {images.shape}.")
     return with_classes(images, known.class_names, known.aliases) if known.class_names else images
@@ -53,9 +54,9 @@ def choose_images(
     number = partial(class_number, names=class_names(images, adapter.classes), aliases=known.aliases)
     available, rows = len(images), torch.arange(len(images))
     if not images.labelled:
-        if targets is None:  # so only the sample needs the model's labels
-            images = _some(images, rows := rows[_drawn(len(rows), n, sample)])
-            rows = torch.arange(len(rows))
+        # Without targets, only the sample needs the model's labels.
+        images = _some(images, _drawn(len(rows), n, sample) if targets is None else rows)
+        rows = torch.arange(len(images))
         restricted = ask(rows[:0], number, targets=None, reject=reject, classes=classes)
         images = replace(images, labels=_own_labels(adapter, images, restricted))
     question = ask(images.labels, number, targets=targets, reject=reject, classes=classes)
@@ -74,6 +75,7 @@ def choose_images(
         left_out=left_out,
         trained_on=0 if known.seen is None else int(known.seen.among(images).sum()),
         labelled=images.labelled,
+        framing=images.framing,
     )
     return images, question.of_images(rows), described
 
@@ -90,7 +92,7 @@ def _drawn(total: int, n: int | None, sample: int | str) -> torch.Tensor:
 
 
 def _some(images: ImageSet, rows: torch.Tensor) -> ImageSet:
-    return images if len(rows) == len(images) else images.subset(rows)
+    return (images if len(rows) == len(images) else images.subset(rows)).decoded()
 
 
 def _own_labels(adapter: ModelAdapter, images: ImageSet, question: Question) -> torch.Tensor:

@@ -17,7 +17,8 @@ from seawall.data.sources import Data
 from seawall.models.adapter import CallOptions, Model, ModelAdapter, adapted
 from seawall.models.behaviour import probe_behaviour
 from seawall.models.call import LAYOUTS
-from seawall.models.foreign import is_library, runs_code
+from seawall.models.foreign import runs_code
+from seawall.models.libraries import is_library
 from seawall.models.score_format import AmbiguousScores
 from seawall.runtime.errors import InputError, look_up, require_seconds
 from seawall.runtime.progress import progress_bar
@@ -63,7 +64,7 @@ def recorded_model(result: AuditResult) -> str:
     source = _found(result, result.provenance.locations.model) or name
     if runs_code(name) or runs_code(source):
         raise InputError(f"The audited model, {name}, can run code. If you trust it, name it again with --model.")
-    if not (is_library(source) or Path(source).expanduser().is_dir()):
+    if not (is_library(source) or (place := Path(source).expanduser()).is_dir() or place.is_file()):
         raise InputError(f"The audited model, {name}, is not here. Name it with --model.")
     return source
 

@@ -133,7 +133,7 @@ def _describe(adapter: ModelAdapter, images: ImageSet, result: AuditResult) -> t
         adapter.call.prepare(pixels.to(adapter.device), adapter.memory_format)
         for pixels in (clean, result.attacked_images(rows))
     )
-    return dict(adapter.model.describe_defence(clean, attacked, labels.to(adapter.device))), 2 * count
+    return dict(adapter.model.describe_defence(clean, attacked, labels.to(adapter.call.device))), 2 * count
 
 
 def _beside_backbone(result: AuditResult, alone: AuditResult) -> dict[str, Any]:

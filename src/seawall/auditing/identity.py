@@ -61,7 +61,7 @@ class ImageIdentity:
 
 def find_images(data: Data, identity: ImageIdentity, labels: Tensor, record: AuditRecord) -> Tensor:
     """Pick the audited images out of the data by their fingerprints, which needs neither the seed nor a run's split."""
-    images = load_test(data, identity.shape)
+    images = load_test(data, identity.shape, framing=record.sample.framing)
     found = ImageIdentity.of(images.pixels)
     if found.shape != identity.shape:
         raise OtherImages(f"The audited images have the shape {identity.shape}, but the data's have {found.shape}.")

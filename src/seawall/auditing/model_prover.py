@@ -1,7 +1,10 @@
 """The prover of an audited model, or the reason why it has none."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
+
+from torch import nn
 
 from seawall.models.adapter import ModelAdapter
 from seawall.models.behaviour import Behaviour
@@ -36,6 +39,11 @@ class ModelProver:
         adapter = self.adapter
         # Each process captures the graph for itself. If those calls counted, a resume would change the audit's passes.
         call = replace(adapter.call, counter=PassCounter())
+        if call.device != call.home:
+            call = replace(call, model=copy.deepcopy(call.model), device=call.home)
+            if not isinstance(call.model, nn.Module):
+                raise UnprovableError("proofs need float64, which this device lacks, and a function cannot be moved")
+            call.model.to(call.home)
         threshold = 0.5 if adapter.format.probabilities else 0.0
         return Prover(
             call, adapter.probes, batch_size=adapter.batch_size, threshold=threshold, allow_tf32=self.allow_tf32

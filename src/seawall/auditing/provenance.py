@@ -98,6 +98,6 @@ def take_provenance(models: Models, images: ImageSet, settings: dict[str, Any], 
             "audit": audit_version(),
             "torch": str(torch.__version__),
             "python": platform.python_version(),
-            "device": device_name(adapter.device),
+            "device": device_name(adapter.call.device),
         },
     )

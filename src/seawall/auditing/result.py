@@ -20,6 +20,7 @@ from seawall.auditing.log import Stage
 from seawall.auditing.provenance import Provenance
 from seawall.auditing.question import Question
 from seawall.auditing.statistics import binomial_interval, expected_accuracy
+from seawall.data.framing import Framing
 from seawall.data.images import as_floats
 from seawall.models.scores import NO_CLASS
 from seawall.runtime.errors import InputError
@@ -77,6 +78,7 @@ class Sample:
         left_out: How many of those had no target but their own label.
         trained_on: How many of the audited images the model is known to have been trained on.
         labelled: If False, the labels are the model's own predictions, so the figures measure how stable those are.
+        framing: How a published model's library resized and cropped the image files, if it did.
     """
 
     source: str = ""
@@ -85,6 +87,7 @@ class Sample:
     left_out: int = 0
     trained_on: int = 0
     labelled: bool = True
+    framing: Framing | None = None
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     from torch import nn
 
 Model = Annotated[
-    str, Argument(help="A run's folder, file.py:function, torchvision:NAME, timm:NAME, or a torch.export file.")
+    str,
+    Argument(help="A run's folder, file.py:function, torchvision:NAME, timm:NAME, hf:NAME, or an .onnx or .pt2 file."),
 ]
-Data = Annotated[str, Option(help="fashion-mnist, mnist, cifar10, cifar100, sample, or a path to your own images.")]
+Data = Annotated[
+    str, Option(help="fashion-mnist, mnist, cifar10, cifar100, sample, or your own folder, CSV, .npz or Parquet.")
+]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. By default, a GPU where there is one.")]
 Devices = Annotated[int, Option(min=1, help="Share the work among this many GPUs, or processes on a CPU.")]
 Seed = Annotated[int, Option(help="The seed of every random choice.")]

@@ -35,9 +35,8 @@ def predict(
 
     header = "file", "label", "class", "confidence"
     with file_or_stdout(out) as write:
-        found = predict(
-            NamedModel(model, weights, mean, std, size, backbone, recipe, network).open(device), images, output, scores
-        )
+        opened = NamedModel(model, weights, mean, std, size, backbone, recipe, network).open(device)
+        found = predict(opened, images, output=output, scores=scores)
         rows = [(row.file, row.label, row.name, row.confidence) for row in found]
         if as_json or (out and out.suffix.lower() == ".json"):
             write(json.dumps([dict(zip(header, row, strict=True)) for row in rows], indent=1) + "\n")
@@ -119,7 +118,9 @@ def verify(
 
 def export(
     model: options.Model,
-    out: Annotated[Path, Option(help="An .onnx or a .pt2 file.")],
+    out: Annotated[
+        Path, Option(help="An .onnx or a .pt2 file; .pt or .safetensors for a tuned backbone's state dict.")
+    ],
     weights: options.Weights = None,
     mean: options.Mean = None,
     std: options.Std = None,

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from seawall.data import limits
-from seawall.data.classes import as_names
 from seawall.data.images import ImageSet, from_chunks
+from seawall.data.names import as_names
 from seawall.runtime.errors import InputError
 from seawall.runtime.spool import rows_per_chunk
 

@@ -1,39 +1,20 @@
-"""The names of classes, and how a data set's classes are matched to a model's."""
+"""How a data set's classes are matched to a model's."""
 
 import operator
 import re
-import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
-from seawall.data import limits
 from seawall.data.images import ImageSet
-from seawall.runtime.errors import InputError, unknown
+from seawall.data.names import plain
+from seawall.runtime.errors import InputError, import_extra, unknown
 
-
-def plain(name: str) -> str:
-    """macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", name)
-
-
-def as_name(value: object) -> str:
-    """HDF5 files and old pickles give names as bytes."""
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-
-
-def as_names(values: Iterable[object]) -> tuple[str, ...]:
-    names = tuple(map(as_name, values))
-    limits.check_classes(len(names))
-    return names
-
-
-def in_order(names: Iterable[str]) -> tuple[str, ...]:
-    distinct = sorted(set(names))
-    limits.check_classes(len(distinct))
-    return tuple(sorted(distinct, key=int) if all(map(str.isdecimal, distinct)) else distinct)
+IMAGENET_CLASSES = 1000
+# Two lists of classes are the same one if this share of their names agree, place by place.
+SAME_LIST_SHARE = 0.95
 
 
 def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, ...] = ()) -> ImageSet:
@@ -41,10 +22,10 @@ def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, .
 
     Classes are matched by name or number. Position counts only for a model without names, and then all must be there.
     """
-    if not images.class_names:
-        return replace(images, class_names=names)
+    if not images.class_names or _is_same_list(images, names):
+        return replace(images, class_names=names, from_folders=False)
     numbers = tuple(map(str, range(len(names))))
-    places = _matcher(names, aliases)
+    places = _matcher(names, aliases or _wordnet_ids(images.class_names, names))
     unmatched = [name for name in images.class_names if not places(name)]
     if not unmatched:
         labels = torch.tensor(_numbered(images.class_names, places))[images.labels]
@@ -59,6 +40,24 @@ def with_classes(images: ImageSet, names: tuple[str, ...], aliases: tuple[str, .
     return replace(images, from_folders=False)
 
 
+def _is_same_list(images: ImageSet, names: tuple[str, ...]) -> bool:
+    """Libraries spell a few of ImageNet's names in their own ways, such as "crane bird" and "crane2"."""
+    if images.from_folders or not len(names) == len(images.class_names) == IMAGENET_CLASSES:
+        return False
+    given, known = (list(map(_first_synonym, some)) for some in (images.class_names, names))
+    # Two names that each list has at another place show another order, and not another spelling.
+    moved = any(one != other and one in known and other in given for one, other in zip(given, known, strict=True))
+    return sum(map(operator.eq, given, known, strict=True)) >= SAME_LIST_SHARE * len(names) and not moved
+
+
+def _wordnet_ids(given: Sequence[str], names: Sequence[str]) -> Sequence[str]:
+    """For ImageNet's folders, such as n01440764, and a model that knows those classes by other names."""
+    is_imagenet = len(names) == IMAGENET_CLASSES and _first_synonym(names[0]) == "tench"
+    if not (is_imagenet and all(re.fullmatch(r"n\d{8}", name) for name in given)):
+        return ()
+    return sorted(given) if len(given) == len(names) else import_extra("timm.data").ImageNetInfo().label_names()
+
+
 def _key(name: str) -> str:
     """Runs from 0.1.0 hold a name that came as bytes in the form b'cat'."""
     return plain(name[2:-1] if name.startswith("b'") and name.endswith("'") else name)
@@ -66,7 +65,7 @@ def _key(name: str) -> str:
 
 def _spelling(name: str) -> str:
     """Folders are named coral_fungus for "coral fungus"."""
-    return re.sub(r"[\s_-]+", " ", _key(name)).strip().casefold()
+    return re.sub(r"[\s_-]+", " ", _key(name)).strip()
 
 
 def _first_synonym(name: str) -> str:
@@ -74,11 +73,16 @@ def _first_synonym(name: str) -> str:
     return _spelling(name.partition(",")[0])
 
 
+def _any_case(name: str) -> str:
+    """Last of all, since a Cardigan is a dog and a cardigan is not."""
+    return _first_synonym(name).casefold()
+
+
 def _matcher(names: Sequence[str], aliases: Sequence[str]) -> Callable[[str], list[int]]:
     """From a name to the classes that have it. A looser spelling counts only where no stricter one fits."""
     numbers = () if any(map(str.isdecimal, names)) else tuple(map(str, range(len(names))))
     tables = []
-    for key in _key, _spelling, _first_synonym:
+    for key in _key, _spelling, _first_synonym, _any_case:
         for some in names, aliases, numbers:
             places = defaultdict(list)
             for place, name in enumerate(some):

@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from seawall.data import limits
+from seawall.data.framing import Framing
 from seawall.runtime.errors import InputError
 from seawall.runtime.spool import joined, rows_per_chunk
 
@@ -37,6 +38,14 @@ class Packed(NamedTuple):
 
 
 File = Path | Packed
+
+
+class Reading(NamedTuple):
+    """How to turn image files into pixels."""
+
+    shape: Shape | None = None  # by default, the files' usual one
+    framing: Framing | None = None
+    later: bool = False  # leave the files unread, until it is known which of them are needed
 
 
 @contextmanager
@@ -87,14 +96,17 @@ def as_array(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(shown)).transpose(2, 0, 1)
 
 
-def _pixels(shape: Shape, file: File) -> np.ndarray:
+def _pixels(shape: Shape, framing: Framing | None, file: File) -> np.ndarray:
     """Upright, on white, with 8 bits a channel. Another size is scaled to cover `shape`, and cropped in the centre."""
     channels, height, width = shape
     with _opened(file) as image:
-        # A large JPEG decodes several times faster at a fraction of its size.
-        image.draft(None, (2 * max(height, width),) * 2)
+        if not framing:
+            # A large JPEG decodes several times faster at a fraction of its size.
+            image.draft(None, (2 * max(height, width),) * 2)
         ImageOps.exif_transpose(image, in_place=True)
         image = _as_shown(image).convert("L" if channels == 1 else "RGB")
+    if framing:
+        return framing.pixels(image)
     if image.size != (width, height):
         image = ImageOps.fit(image, (width, height))
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
@@ -105,12 +117,12 @@ def _bytes_in(file: File) -> int:
         return len(file.content) if isinstance(file, Packed) else file.stat().st_size
 
 
-def read_images(files: Sequence[File], shape: Shape) -> Tensor:
-    """uint8 pixels."""
+def read_images(files: Sequence[File], shape: Shape, framing: Framing | None = None) -> Tensor:
+    """uint8 pixels. A `framing` takes the place of our own resize and crop."""
     limits.check_size(len(files), shape)
     size, large = rows_per_chunk(math.prod(shape)), _bytes_in(files[0]) > THREADED_BYTES
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        read = partial(pool.map if large else map, partial(_pixels, shape))
+        read = partial(pool.map if large else map, partial(_pixels, shape, framing))
         chunks = (np.array(list(read(files[start : start + size]))) for start in range(0, len(files), size))
         return joined(map(torch.from_numpy, chunks))
 

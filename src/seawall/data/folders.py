@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
 from seawall.data import limits
-from seawall.data.classes import in_order, plain
-from seawall.data.decoding import Shape, read_images, usual_shape
-from seawall.data.images import ImageSet
+from seawall.data.decoding import Reading
+from seawall.data.images import ImageSet, from_files
+from seawall.data.names import in_order, plain
 from seawall.data.split_names import SPLIT_WORDS, settle_evaluation, splits_named
 from seawall.runtime.errors import InputError
 from seawall.runtime.progress import tell
@@ -168,10 +166,17 @@ def _files_by_class(folder: Path) -> dict[str, list[Path]]:
     return classes
 
 
-def read(folder: Path, shape: Shape | None) -> ImageSet:
-    if not (classes := _files_by_class(folder)):
-        raise InputError(f"There are no images in {folder}. It needs one folder of images for each class.")
-    names = in_order(classes)
-    files = [file for name in names for file in classes[name]]
-    labels = [label for label, name in enumerate(names) for _ in classes[name]]
-    return ImageSet(read_images(files, shape or usual_shape(files)), torch.tensor(labels), names, from_folders=True)
+def read(folder: Path, reading: Reading) -> ImageSet:
+    """A folder that holds its images itself, with no folders of them, has no labels."""
+    if classes := _files_by_class(folder):
+        names = in_order(classes)
+        files = [file for name in names for file in classes[name]]
+        return from_files(files, [name for name in names for _ in classes[name]], reading)
+    if not (files := files_below(folder)):
+        raise InputError(f"There are no images in {folder}. {LAYOUT}")
+    return from_files(files, None, reading)
+
+
+def is_flat(folder: Path) -> bool:
+    """Whether it has no folders of images that could be classes."""
+    return sum(any(_walk(path)) for path in _subfolders(folder)) < 2

@@ -1,7 +1,7 @@
 """Labelled images, and the checks that any pixels and labels go through."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,7 +11,9 @@ from PIL import Image
 from torch import Tensor
 
 from seawall.data import limits
-from seawall.data.decoding import as_array
+from seawall.data.decoding import File, Reading, as_array, read_images, usual_shape
+from seawall.data.framing import Framing
+from seawall.data.names import in_order
 from seawall.runtime.errors import InputError
 from seawall.runtime.seeds import stream
 from seawall.runtime.spool import Spool, joined, rows_per_chunk
@@ -29,6 +31,8 @@ class ImageSet:
     given_as: Layout = "NCHW"  # the axes of the user's own arrays, which their model may expect too
     split_name: str = ""  # the part of a stored set that these are
     labelled: bool = True  # otherwise every label is 0, until a model's own predictions take their place
+    framing: Framing | None = None  # how their files are resized and cropped, if not in our own way
+    unread: Sequence[File] = ()  # files that have yet to be read. Until `decoded`, the pixels are all black.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -45,7 +49,16 @@ class ImageSet:
     def batch(self, rows: Tensor | slice = slice(None)) -> tuple[Tensor, Tensor]:
         return as_floats(self.pixels[rows]), self.labels[rows]
 
+    def decoded(self) -> ImageSet:
+        return (
+            replace(self, pixels=read_images(self.unread, self.shape, self.framing), unread=()) if self.unread else self
+        )
+
     def subset(self, rows: Tensor | slice) -> ImageSet:
+        if self.unread:
+            files = [self.unread[row] for row in torch.arange(len(self))[rows].tolist()]
+            pixels = self.pixels[:1].expand(len(files), -1, -1, -1)
+            return replace(self, pixels=pixels, labels=self.labels[rows], unread=files)
         chunks = torch.arange(len(self))[rows].split(rows_per_chunk(self.pixels[:1].nbytes))
         return replace(self, pixels=joined(self.pixels[chunk] for chunk in chunks), labels=self.labels[rows])
 
@@ -169,6 +182,24 @@ def check_labels(values: Any, count: int) -> Tensor:
 def from_arrays(pixels: Any, labels: Any, class_names: tuple[str, ...] = ()) -> ImageSet:
     given = _tensor(pixels, "images")
     return _labelled(check_pixels(given), labels, class_names, _layout(given))
+
+
+def from_files(files: Sequence[File], names: Sequence[str] | None, reading: Reading) -> ImageSet:
+    """`names` has each file's class, if they have any."""
+    shape = reading.shape or usual_shape(files)
+    limits.check_size(len(files), shape)
+    classes = in_order(names or ())
+    places = {name: place for place, name in enumerate(classes)}
+    images = ImageSet(
+        torch.zeros(shape, dtype=torch.uint8).expand(len(files), *shape),
+        torch.tensor([places[name] for name in names] if names else [0] * len(files)),
+        classes,
+        from_folders=bool(names),
+        labelled=bool(names),
+        framing=reading.framing,
+        unread=files,
+    )
+    return images if reading.later else images.decoded()
 
 
 def from_chunks(chunks: Iterable[Any], labels: Any, class_names: tuple[str, ...] = ()) -> ImageSet:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from seawall.data import limits
-from seawall.data.classes import as_name, as_names, in_order, plain
-from seawall.data.decoding import Packed, Shape, read_images, usual_shape
+from seawall.data.decoding import Packed, Reading, read_images, usual_shape
 from seawall.data.images import ImageSet, check_labels, from_arrays
+from seawall.data.names import as_name, as_names, in_order, plain
 from seawall.data.split_names import settle_evaluation, splits_named
 from seawall.runtime.errors import InputError, import_extra
 from seawall.runtime.spool import joined
@@ -20,6 +20,7 @@ from seawall.runtime.spool import joined
 SUFFIXES = {".parquet"}
 IMAGE_COLUMNS, LABEL_COLUMNS = ("image", "img"), ("label", "labels", "fine_label")
 ROWS_AT_ONCE = 256
+NO_LABEL = -1
 
 
 def splits(root: Path, files: list[Path]) -> dict[str, list[Path]]:
@@ -31,7 +32,15 @@ def splits(root: Path, files: list[Path]) -> dict[str, list[Path]]:
     for split, some in found.items():
         if len(folders := sorted({str(file.parent) for file in some})) > 1:
             raise InputError(f"Several folders hold {split} images: {', '.join(folders)}. Name the one that you mean.")
+    if len(found) > 1 and "test" in found and set(_labels(found["test"][0])) == {NO_LABEL}:
+        del found["test"]  # a contest keeps those labels to itself
     return settle_evaluation(found)
+
+
+def _labels(path: Path) -> list[Any]:
+    column = _layout(path)[1]
+    with _opened(path) as file:
+        return list(file.read([column])[column].to_pylist())
 
 
 @contextmanager
@@ -76,15 +85,16 @@ def _packed(path: Path, column: str) -> Iterator[list[Packed]]:
             yield images
 
 
-def read(files: list[Path], shape: Shape | None) -> ImageSet:
+def read(files: list[Path], reading: Reading) -> ImageSet:
     labels, (image, label, names) = [], _layout(files[0])
     for path in files:
         if _layout(path) != (image, label, names):
             raise InputError(f"{path} and {files[0]} differ in their columns or their classes.")
-        with _opened(path) as file:
-            labels += file.read([label])[label].to_pylist()
-    if not labels or None in labels or -1 in labels:
-        raise InputError(f"{files[0]} has no images, or has images without a label.")
+        labels += _labels(path)
+    if unlabelled := set(labels) == {NO_LABEL}:
+        labels, names = [0] * len(labels), ()
+    if not labels or None in labels or NO_LABEL in labels:
+        raise InputError(f"{files[0]} has no images, or only some of its images have a label.")
     if in_words := isinstance(labels[0], str | bytes):
         words = [plain(as_name(word)) for word in labels]
         names = in_order(words)
@@ -93,7 +103,9 @@ def read(files: list[Path], shape: Shape | None) -> ImageSet:
     numbers = check_labels(labels, len(labels))
     batches = chain.from_iterable(_packed(path, image) for path in files)
     first = next(batches)
-    shape = shape or usual_shape(first)
+    shape = reading.shape or usual_shape(first)
     limits.check_size(len(labels), shape)
-    pixels = joined(read_images(batch, shape) for batch in chain([first], batches))
-    return replace(from_arrays(pixels, numbers, names), from_folders=in_words)
+    pixels = joined(read_images(batch, shape, reading.framing) for batch in chain([first], batches))
+    return replace(
+        from_arrays(pixels, numbers, names), from_folders=in_words, labelled=not unlabelled, framing=reading.framing
+    )

@@ -9,11 +9,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from seawall.data import arrays, folders, parquet
-from seawall.data.classes import as_names, with_classes
-from seawall.data.decoding import Shape
+from seawall.data import arrays, folders, listing, parquet
+from seawall.data.classes import with_classes
+from seawall.data.decoding import Reading, Shape
+from seawall.data.framing import Framing
 from seawall.data.images import ImageSet, check_labels, from_arrays, from_chunks
 from seawall.data.named import NAMED
+from seawall.data.names import as_names
 from seawall.data.seen import SeenImages
 from seawall.runtime.errors import InputError, unknown
 from seawall.runtime.seeds import seeded
@@ -34,24 +36,40 @@ def load_training(data: Data, shape: Shape | None = None) -> tuple[ImageSet, Ima
     splits = _stored_splits(data)
     if "train" not in splits and "all" not in splits:
         raise InputError(f"{data} has no training images.")
-    training = splits["train"](shape) if "train" in splits else splits["all"](shape).split(TEST_SHARE)[0]
+    training = splits["train" if "train" in splits else "all"](Reading(shape, later=True))
+    if not training.labelled:
+        raise InputError(
+            f"The images in {data} have no labels. Give a folder for each class, or a CSV of files and labels."
+        )
+    training = training.decoded() if "train" in splits else training.decoded().split(TEST_SHARE)[0]
     if "validation" not in splits or "test" not in splits:
         # Where there is no test split, the audit takes the validation split, so training must not choose on it.
         return _hold_out(training)
-    return training, with_classes(splits["validation"](training.shape), training.names)
+    return training, with_classes(splits["validation"](Reading(training.shape)), training.names)
 
 
-def load_test(data: Data, shape: Shape | None = None, seen: SeenImages | None = None) -> ImageSet:
-    """The images to audit. Of a stored set without splits, those that a run has `seen` are left out."""
+def load_test(
+    data: Data,
+    shape: Shape | None = None,
+    seen: SeenImages | None = None,
+    framing: Framing | None = None,
+    later: bool = False,
+) -> ImageSet:
+    """The images to audit. Of a stored set without splits, those that a run has `seen` are left out.
+
+    With `later`, image files may be left unread until the result's `decoded` is called.
+    """
+    reading = Reading(shape, framing, later)
     if not _is_stored(data):
         return _from_objects(data)
     splits = _stored_splits(data)
     if name := next((name for name in ("test", "validation") if name in splits), None):
-        return replace(splits[name](shape), split_name=name)
+        return replace(splits[name](reading), split_name=name)
     if "all" in splits:
-        images = splits["all"](shape)
+        images = splits["all"](reading)
         if seen is None:
             return images
+        images = images.decoded()
         unseen = seen.held_out(images, int((~images.held_rows(TEST_SHARE)).sum()), str(data))
         if unseen.all():
             return images
@@ -72,24 +90,28 @@ def _is_stored(data: Data) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def _named(name: str, _: Shape | None, *, train: bool) -> ImageSet:
+def _named(name: str, _: Reading, *, train: bool) -> ImageSet:
     """How a public set happens to be stored says nothing of the user's model."""
     return replace(NAMED[name](train), given_as="NCHW")
 
 
-def _array_split(path: Path, ending: str, _: Shape | None) -> ImageSet:
+def _array_split(path: Path, ending: str, _: Reading) -> ImageSet:
     return arrays.read(path, ending)
 
 
-def _stored_splits(data: Data) -> dict[str, Callable[[Shape | None], ImageSet]]:
-    """The reader of each split. It takes the shape to read image files at; arrays keep their own."""
+def _stored_splits(data: Data) -> dict[str, Callable[[Reading], ImageSet]]:
+    """The reader of each split. Arrays keep their own shape."""
     if data in NAMED:
         return {"train": partial(_named, data, train=True), "test": partial(_named, data, train=False)}
     path = Path(data).expanduser()
+    if path.is_file() and path.suffix.lower() in listing.SUFFIXES:
+        return listing.splits(path)
     if path.is_file() and path.suffix.lower() not in parquet.SUFFIXES:
         return {split: partial(_array_split, path, ending) for split, ending in arrays.splits(path).items()}
     if path.is_dir():
         folders.check_class_count(path)
+        if table := listing.listing_in(path):
+            return listing.splits(table)
     if path.exists():
         tables = folders.files_below(path, parquet.SUFFIXES)
         # Beside folders of images, a Parquet file is only a list of them.

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from seawall.data.framing import Framing
 from seawall.data.seen import SeenImages
 from seawall.models.modes import DROPOUT_SWITCHED_OFF, enter_eval_mode, has_eval_part
 
@@ -15,6 +16,7 @@ class About:
     shape: tuple[int, int, int] | None = None  # (channels, height, width)
     class_names: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()  # a second name for each class, such as its WordNet ID
+    framing: Framing | None = field(default=None, repr=False)  # a published model's own resize and crop
     opened_with: dict[str, Any] = field(default_factory=dict)  # the weights, mean and std that the user gave
     seen: SeenImages | None = field(default=None, repr=False)  # a run's training and validation images
     plan: Any = None  # a run's

@@ -73,7 +73,7 @@ class ModelAdapter:
         normalise = None if options.mean is None or options.std is None else Normalise(options.mean, options.std)
         guess = ModelCall(self.model, counter, normalise, options.output, wanted or torch.device("cpu"), probes.dtype)
         self.call, takes_batches = find_call(guess, layouts, probes[: min(2, options.batch_size or 2)], guard)
-        self.device, self.probes, self.halvings = self.call.device, probes.to(self.call.device), 0
+        self.device, self.probes, self.halvings = self.call.home, probes.to(self.call.home), 0
         if normalise:
             normalise.to(self.device)
         self.batch_size = (options.batch_size or fit_batch_size(self.call, self.probes[:2])) if takes_batches else 1
@@ -139,7 +139,7 @@ class ModelAdapter:
 
     def for_model(self, model: Model, role: str) -> ModelAdapter:
         """An adapter for another model on the same images, which shares this one's pass counter."""
-        options = replace(self.options, output=None, device=self.device, scores=None)
+        options = replace(self.options, output=None, device=self.call.device, scores=None)
         layouts = list(dict.fromkeys((self.call.layout, "NCHW")))
         other = ModelAdapter(model, self.probes, layouts, options, self.guard.enter_context(ModelGuard()), self.counter)
         if other.classes != self.classes:

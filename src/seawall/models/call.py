@@ -12,6 +12,7 @@ from seawall.models.outputs import Key, pick_scores
 from seawall.models.scores import for_scale
 from seawall.models.state import stateful_error
 from seawall.nets.normalise import Normalise
+from seawall.runtime.devices import with_float64
 from seawall.runtime.errors import InputError
 from seawall.runtime.seeds import seeded
 
@@ -50,14 +51,19 @@ class ModelCall:
     dtype: torch.dtype
     layout: str = "NCHW"
 
+    @property
+    def home(self) -> torch.device:
+        """Where the pixels and the scores are kept between calls."""
+        return with_float64(self.device)
+
     def prepare(self, pixels: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
         """What the model is given. Always a copy: some models change their input."""
         if self.normalise:
             pixels = self.normalise(pixels)
-        return LAYOUTS[self.layout](pixels.to(self.dtype, copy=True, memory_format=memory_format))
+        return LAYOUTS[self.layout](pixels.to(self.device, self.dtype, copy=True, memory_format=memory_format))
 
     def widen(self, scores: Tensor) -> Tensor:
-        return scores.to(self.device, torch.promote_types(scores.dtype, torch.float32))
+        return scores.to(self.home, torch.promote_types(scores.dtype, torch.float32))
 
     def count(self, pixels: Tensor) -> None:
         self.counter.count += len(pixels) * (1 + pixels.requires_grad)
@@ -97,7 +103,7 @@ def _first_call(guess: ModelCall, pixels: Tensor, guard: ModelGuard) -> ModelCal
             return call
         try:
             with guard.watching():
-                call(pixels.to(call.device))
+                call(pixels.to(call.home))
             worked.add(left[0])
         except Exception as error:
             errors[left[0]] = error

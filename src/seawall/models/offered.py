@@ -21,7 +21,7 @@ class _OfModel:
     def __call__(self, pixels: Tensor, labels: Tensor) -> Scores:
         call = self.adapter.call
         call.count(pixels)
-        guide, deployed = self.surface(call.prepare(pixels, self.adapter.memory_format), labels)
+        guide, deployed = self.surface(call.prepare(pixels, self.adapter.memory_format), labels.to(call.device))
         return Scores(call.widen(guide), self.adapter.rescale(call.widen(deployed)))
 
 
@@ -43,7 +43,7 @@ class _OfPart:
 
         def forward(features: Tensor) -> Tensor:
             put_back()  # the surface may call the part itself
-            guide, deployed = self.surface(features, labels)
+            guide, deployed = self.surface(features, labels.to(features.device))
             guides.append(guide)
             return deployed
 

@@ -24,6 +24,7 @@ class Plain(nn.Module):
     def __init__(self, model: nn.Module, output: Key = None) -> None:
         super().__init__()
         self.model, self.output = model, output
+        self.opened_at = ""  # where `take_apart` took out the last layer
 
     def forward(self, pixels: Tensor) -> Tensor:
         output = self.model(pixels)
@@ -59,4 +60,5 @@ def take_apart(model: nn.Module, shape: tuple[int, int, int]) -> Parts:
     last = body.get_submodule(called[-1][0])
     assert isinstance(last, nn.Linear)
     body.set_submodule(called[-1][0], nn.Identity())
+    body.opened_at = called[-1][0]
     return Parts(body, last, last.in_features, classes)

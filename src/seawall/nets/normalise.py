@@ -30,7 +30,10 @@ class Normalise(nn.Module):
         # A grey image becomes a colour one here, which is how a colour network takes it.
         if not {len(self.mean), len(self.std)} <= {1, pixels.shape[-3], 3 if pixels.shape[-3] == 1 else 1}:
             raise InputError(f"mean and std need one number, or one for each of the {pixels.shape[-3]} channels.")
-        return ((pixels - self.mean.to(pixels.device)) / self.std.to(pixels.device)).to(pixels.dtype)
+        # An exported graph keeps each `to`, and with it the device that it was traced on.
+        mean, std = (one if one.device == pixels.device else one.to(pixels.device) for one in (self.mean, self.std))
+        normalised = (pixels - mean) / std
+        return normalised if normalised.dtype == pixels.dtype else normalised.to(pixels.dtype)
 
 
 def normalisation_of(model: nn.Module) -> Normalise | None:

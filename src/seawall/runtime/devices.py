@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -17,12 +17,13 @@ Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 # Reading a value makes the host wait for a GPU, and the GPU then waits for its next work.
 STEPS_BETWEEN_READS = 8
+WITHOUT_FLOAT64 = {"mps"}
 
 
 def choose_device(wanted: Device = None) -> torch.device:
-    """The named device, or else a CUDA device where there is one. Each rank of a machine takes its own."""
+    """The named device, or else a GPU where there is one. Each rank of a machine takes its own."""
     if wanted in (None, "auto"):
-        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+        wanted = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         device = torch.device(wanted)
         if device == torch.device("cuda") and "LOCAL_RANK" in os.environ:
@@ -32,6 +33,11 @@ def choose_device(wanted: Device = None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"Device '{wanted}' cannot be used: {str(error).splitlines()[0]}") from None
     return device
+
+
+def with_float64(device: torch.device) -> torch.device:
+    """Where to keep what needs float64. An Apple GPU has none, so there it runs the model alone."""
+    return torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device
 
 
 def device_name(device: torch.device) -> str:
@@ -48,13 +54,12 @@ def fits_on(device: torch.device, size: int) -> bool:
     return device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 4
 
 
-def low_precision(device: torch.device, wanted: bool) -> AbstractContextManager[Any]:
-    """bfloat16, on a GPU that has it."""
-    if device.type != "cuda":
-        return nullcontext()
-    native = torch.cuda.is_bf16_supported(including_emulation=False)
+def low_precision(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    """`precision` is "float32", "bfloat16", or "auto": bfloat16 on a CUDA device that has it."""
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    wanted = precision == "bfloat16" or (precision == "auto" and native)
     # A cached cast belongs to one graph, and a step makes several.
-    return torch.autocast("cuda", torch.bfloat16, enabled=wanted and native, cache_enabled=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=wanted, cache_enabled=False)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -105,15 +106,17 @@ def together(wanted: bool | None = None) -> Iterator[Ranks]:
         yield Ranks(distributed.get_rank(), distributed.get_world_size())
     except RuntimeError as error:
         if isinstance(error, distributed.DistError) or "gloo" in str(error).lower():
-            raise TrainingError(f"Another rank has stopped. {RESUME}") from error
+            cause = " ".join(str(error).split())[:600]
+            raise TrainingError(f"Another rank has stopped, or cannot be reached ({cause}). {RESUME}") from error
         raise
 
 
 def _run_rank(rank: int, size: int, threads: int, folder: Path, job: Callable[[], object], errors: Any) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     # The ranks share one machine, so nothing listens beyond it.
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if sys.platform != "win32":  # which has no fixed name for its loopback
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     torch.set_num_threads(threads)
     _join(init_method=(folder / "meeting").as_uri(), rank=rank, world_size=size)
     try:

@@ -23,14 +23,19 @@ def seeded(*keys: int) -> Iterator[None]:
     """Seed the global streams, which a model may draw from, and give the caller's back afterwards."""
     seed, numpy_state, python_state = derive_seed(*keys), np.random.get_state(), random.getstate()
     devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices):
+    apple_state = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+    with torch.random.fork_rng(devices, device_type="cuda"):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in devices)):
             generator.manual_seed(seed)
+        if apple_state is not None:
+            torch.mps.manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
         try:
             yield
         finally:
+            if apple_state is not None:
+                torch.mps.set_rng_state(apple_state)
             np.random.set_state(numpy_state)
             random.setstate(python_state)
 
@@ -41,12 +46,8 @@ def _home(generator: torch.Generator | None) -> torch.device | None:
 
 def uniform(like: Tensor, generator: torch.Generator | None) -> Tensor:
     """Noise in [-1, 1], drawn where the generator is."""
-    return (
-        torch.empty(like.shape, device=_home(generator))
-        .uniform_(-1, 1, generator=generator)
-        .to(like, non_blocking=True)
-    )
+    return torch.empty(like.shape, device=_home(generator)).uniform_(-1, 1, generator=generator).to(like)
 
 
 def normal(like: Tensor, generator: torch.Generator | None) -> Tensor:
-    return torch.randn(like.shape, generator=generator, device=_home(generator)).to(like, non_blocking=True)
+    return torch.randn(like.shape, generator=generator, device=_home(generator)).to(like)

@@ -7,7 +7,7 @@ Generator = torch.Generator | None
 
 
 def random_signs(like: Tensor, generator: Generator, *shape: int) -> Tensor:
-    return torch.randint(2, (*like.shape[:2], *shape), generator=generator).to(like, non_blocking=True).mul_(2).sub_(1)
+    return torch.randint(2, (*like.shape[:2], *shape), generator=generator).to(like).mul_(2).sub_(1)
 
 
 def random_windows(like: Tensor, rows: int, columns: int, generator: Generator) -> Tensor:
@@ -16,4 +16,4 @@ def random_windows(like: Tensor, rows: int, columns: int, generator: Generator) 
     top = torch.randint(height - rows + 1, (count, 1, 1), generator=generator)
     left = torch.randint(width - columns + 1, (count, 1, 1), generator=generator)
     cells = (torch.arange(rows)[:, None] * width + torch.arange(columns)).flatten()
-    return (top * width + left + cells).to(like.device, non_blocking=True).expand(-1, channels, -1)
+    return (top * width + left + cells).to(like.device).expand(-1, channels, -1)

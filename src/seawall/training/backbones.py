@@ -1,5 +1,6 @@
 """A trained model as the start of a run."""
 
+import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -7,13 +8,14 @@ from torch import nn
 
 from seawall.data.decoding import Shape
 from seawall.models.about import about
-from seawall.models.foreign import is_library
-from seawall.models.surgery import take_apart
+from seawall.models.libraries import Transformers, is_library
+from seawall.models.surgery import Plain, take_apart
 from seawall.nets.enlarge import enlarged
 from seawall.nets.normalise import normalisation_of
 from seawall.runtime.errors import InputError
 from seawall.runtime.seeds import seeded
 from seawall.runtime.storage import digest
+from seawall.training.architecture import SingleNetwork
 from seawall.training.plan import BackboneRecord
 from seawall.training.rebuild import rebuild_backbone
 from seawall.training.registry import Registry
@@ -76,3 +78,22 @@ def _rebuilds(record: BackboneRecord, model: nn.Module, shape: Shape, registry: 
     rebuilt.load_state_dict(model.state_dict())
     ours, theirs = (nn.Sequential(*take_apart(one, shape)[:2]).eval()(pixels) for one in (rebuilt, model))
     return torch.allclose(ours, theirs, atol=1e-4)
+
+
+def as_given(model: nn.Module) -> tuple[nn.Module, BackboneRecord]:
+    """A tuned backbone as the network that its user gave, without the layers that seawall put before it."""
+    plan = about(model).plan
+    if not (plan and plan.backbone and plan.architecture == SingleNetwork.kind) or plan.backbone.run:
+        raise InputError("Only one network that was trained from your own backbone has a state dict for your class.")
+    body, last = copy.deepcopy(list(model.children()))
+    assert isinstance(body, Plain)
+    if body.opened_at:
+        body.set_submodule(body.opened_at, last)
+    elif not isinstance(last, nn.Identity):
+        raise InputError(
+            "Training added a last layer that the backbone's class has no place for. Export .pt2 or .onnx."
+        )
+    network = body.model
+    for _ in filter(None, (plan.backbone.enlarged_to, plan.backbone.mean)):
+        network = list(network.children())[1]
+    return network.model if isinstance(network, Transformers) else network, plan.backbone

@@ -9,7 +9,7 @@ from torch import nn
 
 from seawall.data.images import ImageSet
 from seawall.data.symmetry import is_symmetric
-from seawall.models.foreign import is_library
+from seawall.models.libraries import is_library
 from seawall.runtime.errors import InputError, unknown
 from seawall.runtime.ranks import ALONE, Ranks
 from seawall.runtime.seeds import seeded
@@ -93,6 +93,8 @@ def effective_settings(
         unused.add("eps_warmup")
     if not any(phase.objective is recipe.objective for phase in phases):
         unused |= settings_of(recipe.objective).keys()
+    if all(phase.precise for phase in phases):
+        unused.add("precision")
     if all(phase.encoder for phase in phases):
         unused |= settings_of(recipe.augmentation).keys()
     return {key: value for key, value in _all_settings(recipe).items() if key not in unused}

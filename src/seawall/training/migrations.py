@@ -8,6 +8,7 @@ def run_from_1(run: Fields) -> Fields:
         "plan": _plan_from_1(run["plan"]),
         "kept": run["kept"] and _check_from_1(run["kept"]),
         "checksums": {},
+        "device": "",
     }
 
 
@@ -24,6 +25,8 @@ def _plan_from_1(plan: Fields) -> Fields:
     recipe, backbone = plan["recipe"], plan["backbone"]
     settings = {**recipe["architecture"], **recipe["method"], **recipe["schedule"], **recipe["augmentation"]}
     settings |= {**(recipe["head"] or {}), "codewords": plan["code"], "relative_rates": False}
+    # Only the published schedules had 20 checks and no Muon.
+    settings["precision"] = "float32" if settings["checks"] == 20 and not settings["muon_lr"] else "auto"
     kind = settings.pop("kind")
     if backbone:
         backbone = backbone | {"run": backbone["run"] and _plan_from_1(backbone["run"]), "enlarged_to": None}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from seawall.models.foreign import is_library, library_model
+from seawall.models.libraries import is_library, library_model
 from seawall.models.surgery import Parts, take_apart
 from seawall.nets.catalogue import NETWORKS, initialise, make_network
 from seawall.nets.normalise import AsColour, Normalise

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from seawall.runtime.errors import InputError, require_positive
+from seawall.runtime.errors import InputError, look_up, require_positive
 from seawall.training.settings import require_at_most
 
 # Muon suits layers that mix many inputs into many outputs. Adam trains the rest.
@@ -19,6 +19,7 @@ NEWTON_SCHULZ_STEPS = 5
 # of normalisation layers.
 LEAST_SIZE, MOST_SIZE = 0.01, 0.25
 MOST_EPOCHS, MOST_CHECKS = 1_000_000, 10_000
+PRECISIONS = dict.fromkeys(("auto", "float32", "bfloat16"))
 
 Curve = tuple[tuple[float, float], ...]
 CONSTANT: Curve = (0.0, 1.0), (1.0, 1.0)
@@ -41,6 +42,8 @@ class Schedule:
         checks: How many times to validate.
         relative_rates: Both rates are shares of the size that each layer's weights start with. Trained networks differ
             tenfold in that size.
+        precision: "float32", "bfloat16", or "auto", which is bfloat16 on a CUDA device that has it. An ODE head and
+            training for proofs always take float32.
     """
 
     epochs: float
@@ -54,9 +57,11 @@ class Schedule:
     shared_order: bool = False
     checks: int = 4
     relative_rates: bool = False
+    precision: str = "auto"
 
     def __post_init__(self) -> None:
         require_positive(epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, checks=self.checks)
+        look_up("precision", self.precision, PRECISIONS)
         require_at_most(MOST_EPOCHS, epochs=self.epochs)
         require_at_most(MOST_CHECKS, checks=self.checks)
         if not (self.muon_lr >= 0 and self.weight_decay >= 0 and 0 <= self.average <= 1 and 0 <= self.momentum < 1):

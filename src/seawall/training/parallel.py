@@ -61,13 +61,13 @@ class Updater:
         return len(piece.labels) / self.batches.size
 
     def _backward(self, batch: Batch) -> Tensor:
-        total = batch.pixels.new_zeros(())
+        total, phase = batch.pixels.new_zeros(()), self.batches.phase
         for piece in split_batch(batch, self.pieces, len(self.numbers)):
-            with low_precision(self.batches.device, not self.batches.phase.precise):
+            with low_precision(self.batches.device, "float32" if phase.precise else phase.schedule.precision):
                 for term in self.terms(piece):
                     loss = term * self.weight(piece)
-                    with low_precision(self.batches.device, False):
-                        self.batches.phase.objective.backward(loss)
+                    with low_precision(self.batches.device, "float32"):
+                        phase.objective.backward(loss)
                     total += loss.detach()
         return total / len(self.numbers)
 

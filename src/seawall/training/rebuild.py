@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from seawall.models.foreign import is_library, library_model
+from seawall.models.libraries import is_library, library_model
 from seawall.nets.enlarge import enlarged
 from seawall.nets.normalise import Normalise
 from seawall.runtime.errors import InputError, look_up

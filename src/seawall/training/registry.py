@@ -1,7 +1,7 @@
 """The recipes, architectures and networks that seawall knows by name. The defences fill it in."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from seawall.runtime.errors import look_up
 from seawall.runtime.user_code import name_of
@@ -35,7 +35,11 @@ class Registry:
 
     def recipe(self, name: str, task: Task) -> Recipe:
         recipe = look_up("recipe", name, self.recipes)(task)
-        return recipe if task.paper else adapted(recipe, task)
+        return (
+            replace(recipe, schedule=replace(recipe.schedule, precision="float32"))
+            if task.paper
+            else adapted(recipe, task)
+        )
 
     def network(self, network: str | NetworkFunction) -> str | NetworkFunction:
         """The function of a network that a defence offers. Any other stays as it is."""

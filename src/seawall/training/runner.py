@@ -13,6 +13,7 @@ from torch import nn
 from seawall.data.images import ImageSet
 from seawall.data.seen import SeenImages
 from seawall.models.about import about
+from seawall.runtime.devices import device_name
 from seawall.runtime.errors import InputError, import_extra
 from seawall.runtime.outputs import DraftFolder
 from seawall.runtime.progress import tell
@@ -60,7 +61,9 @@ class TrainingRun:
                 self.ranks.decide(lambda: self._open_board(tensorboard, stack))
             if folder:
                 self.ranks.decide(lambda: self._begin(folder))
-            run = self._train(model.to(device))
+            if self.progress:
+                tell(f"Training on {device_name(device)}.")
+            run = replace(self._train(model.to(device)), device=device_name(device))
         for warning in run.warnings:
             tell(f"Warning: {warning}")
         if folder:

@@ -31,6 +31,7 @@ class Run:
     kept: Check | None = None  # the validation of the weights that were kept; None until the run is finished
     warnings: tuple[str, ...] = ()
     checksums: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each tensor file; 0.1.0 stored none
+    device: str = ""  # that finished the training
 
 
 RUN = Format(

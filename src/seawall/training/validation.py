@@ -1,5 +1,6 @@
 """Checks on the validation split, and what they say of a run's health."""
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from seawall.nets.frozen import frozen
 from seawall.proofs.cheap import Allowance
 from seawall.proofs.errors import UnprovableError
 from seawall.proofs.prover import Prover
-from seawall.runtime.devices import evaluating, in_batches_of
+from seawall.runtime.devices import evaluating, in_batches_of, with_float64
 from seawall.runtime.errors import TrainingError
 from seawall.runtime.seeds import stream
 from seawall.threats.threat import Threat
@@ -130,6 +131,8 @@ def _robust_share(model: nn.Module, images: ImageSet, threat: Threat, size: int)
 
 
 def _proved_share(model: nn.Module, images: ImageSet, threat: Threat, size: int) -> float:
+    if with_float64(device := next(model.parameters()).device) != device:
+        model = copy.deepcopy(model).cpu()
     batches = list(_on(model, images, len(images)))
     try:
         prover = Prover(model, batches[0][0][:2], batch_size=size, allow_tf32=False)
