@@ -87,6 +87,7 @@ class Shrinking(Cosine):
     """
 
     overshoot: float = 1.0
+    haste: float = 1.0  # scales the radius's early changes, which would throw away a start that is nearly the best
 
     def advance(self, state: State, reading: Reading) -> Tensor:
         memory, threat, progress = state.memory, state.threat, (state.step + 1) / state.steps
@@ -95,12 +96,13 @@ class Shrinking(Cosine):
         memory["ceiling"] = torch.where(
             errs, torch.minimum(memory["ceiling"], threat.below(distance)), memory["ceiling"]
         )
-        most = 1 + LAST_CHANGE + FIRST_CHANGE * (1 - progress) ** 2
+        haste = self.haste * (1 - progress) ** 2
+        most = 1 + LAST_CHANGE + FIRST_CHANGE * haste
         is_blind = memory["blind"] = memory["blind"] & ~errs
         # It aims a little past the margin, so that a step which lands where it aimed has found an error.
         factor = to_boundary(memory["clean gap"], reading.gap + 1.2 * memory["margin"])
         factor = torch.where(is_blind, factor.clamp(1.1, BLIND_GROWTH), factor.clamp(1 / most, most))
-        factor = torch.where(errs, factor.clamp(max=1 / (1 + PUSH * (1 - progress) ** 2)), factor)
+        factor = torch.where(errs, factor.clamp(max=1 / (1 + PUSH * haste)), factor)
         if state.step:
             radius = torch.where(errs, torch.minimum(radius, distance), radius) * factor
         else:

@@ -23,6 +23,8 @@ from seawall.threats.threat import LEVELS, TOLERANCE, Threat
 # A guide gets a turn at the restarts if it has this share of the best one's wins.
 LEAST_WINS = 0.5
 MOST_HALVINGS = 8
+# For each image: about what the first errors, the probes and the audit at one eps take.
+PASSES_BESIDE = 120
 # The audit at one eps may break this share of the images, and this many, before the distances are doubted.
 ALLOWED_SHARE, ALLOWED_IMAGES = 0.03, 2
 # A counterexample that is nearer by less than this share only shows how many distances are alike.
@@ -40,7 +42,7 @@ def find_distances(
     context: AttackContext, effort: str, audit_at: Callable[[AttackContext], list[Check]]
 ) -> list[Check]:
     """`context` has the threat that reaches every image. `audit_at` runs a short audit at one eps, with its checks."""
-    context.progress.expect(1.4 * EFFORTS[effort].distance_passes)
+    context.progress.expect_of_all(PASSES_BESIDE + EFFORTS[effort].distance_passes)
     whole, ledger = context.threat, context.ledger
     NearestSearch(context, whole.below).find_first(own_guide(context))
     if not (context.wanted & (ledger.upper > 0)).any():

@@ -13,7 +13,6 @@ from seawall.data.images import ImageSet
 from seawall.models.about import about
 from seawall.models.adapter import ModelAdapter
 from seawall.runtime.code_digest import code_digest
-from seawall.runtime.devices import device_name
 from seawall.runtime.storage import digest
 from seawall.runtime.version import __version__
 
@@ -98,6 +97,6 @@ def take_provenance(models: Models, images: ImageSet, settings: dict[str, Any], 
             "audit": audit_version(),
             "torch": str(torch.__version__),
             "python": platform.python_version(),
-            "device": device_name(adapter.call.device),
+            "device": str(adapter.call.device),
         },
     )

@@ -96,5 +96,7 @@ def _exported(path: Path, device: torch.device) -> Foreign:
     if batch and not program.range_constraints:
         raise InputError(f"{path} takes batches of {batch} alone. Export it with a dynamic first dimension.")
     known = About(shape=tuple(shape) or None, class_names=tuple(json.loads(names[CLASSES_FILE] or "[]")))
-    # The graph names the device that it was traced on.
-    return Foreign((program if device.type == "cpu" else move_to_device_pass(program, device)).module(), known)
+    # Moving a module moves neither its constants, nor the devices that its graph names.
+    if device.type != "cpu" and (program.constants or any("device" in node.kwargs for node in program.graph.nodes)):
+        program = move_to_device_pass(program, device)
+    return Foreign(program.module(), known)

@@ -176,8 +176,8 @@ def _advice(result: AuditResult) -> str:
         return "Audit on images that the model has not seen."
     if not result.has_eps:
         return (
-            "Look at the changes below, and choose the largest that an attacker could pass off in your use. Read the "
-            "curve there. If that is too low, train against that size with the recipe trades."
+            "Look at the changes below, and choose the largest that an attacker could pass off in your use. Audit "
+            "again with that eps, which searches hardest there. If the figure is too low, train with the recipe trades."
         )
     if result.robust_accuracy < FRAGILE_SHARE * result.clean_accuracy:
         return "If an attacker can make such a change in your use, train against it with the recipe trades."

@@ -38,7 +38,7 @@ def within(threat: Threat) -> str:
 
 
 def distance(value: float) -> str:
-    return f"{value:.3g}" if value < 1000 else f"{value:,.0f}" if math.isfinite(value) else "none found"
+    return f"{value:.3g}" if value < 1000 else f"{value:,.0f}" if math.isfinite(value) else "infinity"
 
 
 def standing(result: AuditResult) -> str:

@@ -40,10 +40,6 @@ def with_float64(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device
 
 
-def device_name(device: torch.device) -> str:
-    return f"{device.type}, {torch.cuda.get_device_name(device)}" if device.type == "cuda" else device.type
-
-
 def may_read(device: torch.device, step: int) -> bool:
     """Whether a loop may look at its results after this step, counted from 0, to see what is finished."""
     return device.type == "cpu" or (step + 1) % STEPS_BETWEEN_READS == 0

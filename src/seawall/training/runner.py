@@ -13,7 +13,6 @@ from torch import nn
 from seawall.data.images import ImageSet
 from seawall.data.seen import SeenImages
 from seawall.models.about import about
-from seawall.runtime.devices import device_name
 from seawall.runtime.errors import InputError, import_extra
 from seawall.runtime.outputs import DraftFolder
 from seawall.runtime.progress import tell
@@ -62,8 +61,8 @@ class TrainingRun:
             if folder:
                 self.ranks.decide(lambda: self._begin(folder))
             if self.progress:
-                tell(f"Training on {device_name(device)}.")
-            run = replace(self._train(model.to(device)), device=device_name(device))
+                tell(f"Training on {device}.")
+            run = replace(self._train(model.to(device)), device=str(device))
         for warning in run.warnings:
             tell(f"Warning: {warning}")
         if folder:

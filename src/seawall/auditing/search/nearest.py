@@ -34,6 +34,7 @@ class Round:
     blur: float = 1.5
     overshoot: float = 1.0
     momentum: float = MOMENTUM
+    haste: float = 1.0
     pairs: int = 1  # the most for each image
     within: float = torch.inf  # a pair's estimate may be this many times the radius that would be an improvement
 
@@ -43,7 +44,7 @@ class Round:
 
     @property
     def attack(self) -> Attack:
-        rule = Shrinking(self.size, overshoot=self.overshoot, momentum=self.momentum)
+        rule = Shrinking(self.size, overshoot=self.overshoot, momentum=self.momentum, haste=self.haste)
         return Attack(losses.margin, rule, self.steps, Keep.NEAREST, blur=self.blur)
 
 
@@ -53,11 +54,23 @@ OPENING = (
     Round("shrinking, with a wide blur", Start.CLEAN, steps=6, blur=4.0, pairs=7, within=3.0),
 )
 RESTARTS = (
-    Round("shrinking from outside", Start.RANDOM, steps=8, size=3.0, blur=3.0, overshoot=2.0, pairs=6, within=2.0),
-    Round("shrinking further", Start.BEST, steps=10, size=1.0, pairs=3, within=1.4),
-    Round("shrinking restarts", Start.RANDOM, steps=16, size=0.7, blur=1.0, within=1.2),
+    Round(
+        "shrinking from outside",
+        Start.RANDOM,
+        steps=8,
+        size=3.0,
+        blur=3.0,
+        overshoot=2.0,
+        haste=0.3,
+        pairs=6,
+        within=2.0,
+    ),
+    Round("shrinking further", Start.BEST, steps=10, size=1.0, haste=0.3, pairs=3, within=1.4),
+    Round("shrinking restarts", Start.RANDOM, steps=16, size=0.7, blur=1.0, haste=0.3, within=1.2),
 )
-CLOSING = Round("shrinking with small steps", Start.BEST, steps=15, size=0.5, blur=0.3, momentum=0.8, within=1.1)
+CLOSING = Round(
+    "shrinking with small steps", Start.BEST, steps=20, size=0.6, blur=0.6, momentum=0.7, haste=0.1, within=1.1
+)
 
 
 class NearestSearch:

@@ -38,10 +38,11 @@ class Repaired:
 
     def trace(self, pixels: Tensor) -> tuple[GradientRepair, Tensor]:
         with torch.enable_grad():
-            tracked = pixels if pixels.requires_grad else pixels.detach().requires_grad_()
+            call = self.adapter.call
+            tracked = (pixels if pixels.requires_grad else pixels.detach().requires_grad_()).to(call.device)
             with GradientRepair(tracked, self.adapter.outputs, self.bypass) as mode:
                 raw = self.adapter.raw(tracked)
-            return mode, self.adapter.rescale(mode.mend(raw))
+            return mode, self.adapter.rescale(call.widen(mode.mend(raw.to(call.device))))
 
     def __call__(self, pixels: Tensor, labels: Tensor) -> Scores:
         mode, deployed = self.trace(pixels)
@@ -49,7 +50,7 @@ class Repaired:
         return scores if pixels.requires_grad else Scores(*(part.detach() for part in scores))
 
     def logits(self, mode: GradientRepair, inner: InnerLogits) -> Tensor:
-        logits = inner.read([found.values for found in mode.logits], len(mode.pixels))
+        logits = inner.read([found.values for found in mode.logits], len(mode.pixels)).to(self.adapter.device)
         return logits if logits.shape[1] > 1 else torch.cat([torch.zeros_like(logits), logits], 1)
 
 
