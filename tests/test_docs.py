@@ -43,6 +43,12 @@ def test_the_pieces_train_in_a_users_own_loop():
     assert [result.robust_accuracy > 0.9 for result in names["results"]] == [True, True]
 
 
+def test_the_example_of_distances_runs(case):
+    names = {"seawall": seawall, "model": case.model, "images": case.x[:20], "labels": case.y[:20]}
+    exec(blocks("docs/distances.md", "python")[0], names)
+    assert names["result"].distance[names["most_fragile"][0]] == 0
+
+
 def test_the_example_of_a_proof_gives_both_bounds():
     names = {}
     exec(blocks("docs/proofs.md", "python")[0], names)
@@ -88,7 +94,7 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_audits_page_explains_each_check_in_order():
     section = (ROOT / "docs/audit.md").read_text().partition("## Checks")[2].partition("\n## ")[0]
-    assert re.findall(r"^\| (.+?) \|", section, re.MULTILINE)[1:] == list(checks.ALL)
+    assert re.findall(r"^\| (.+?) \|", section, re.MULTILINE)[1:] == [*checks.ALL, checks.AGREES_AT_ONE_EPS]
 
 
 def test_the_architecture_page_has_the_layers_and_names_only_files_that_exist():

@@ -47,6 +47,7 @@ def model():
         PLAIN.replace(",", "\t"),
         PLAIN.replace(",", " , ").replace("file", "File Name") + ",\n\n",
         PLAIN.partition("\n")[2],
+        "sep=,\r\n" + PLAIN,
         PLAIN.replace(".png", "").replace("file", "id"),
         PLAIN.replace("\n", ",,\n"),
         PLAIN.replace("file,label", "Datei,Klasse") + "./a.png,cat",
@@ -69,6 +70,7 @@ def test_a_csv_as_a_spreadsheet_saves_it_reads_as_a_clean_one(text, flat):
         (PLAIN.replace("dog", "dog, old"), "Line 3 .* more cells"),
         (PLAIN.replace("dog", "dgo"), "Unknown class 'dgo'"),
         ("x,y,z\n1,2,3", "needs a column named file"),
+        (PLAIN.replace("d.png,cat", "d.png,Cat"), "'cat' and 'Cat'"),
         ("file,label\n", "lists no images"),
     ],
 )

@@ -90,7 +90,7 @@ def _train(backbone: NamedModel | None, **named: Any) -> None:
 def reproduce(
     experiment: Annotated[str | None, Argument(help="Leave it out to list the experiments.")] = None,
     out: Annotated[Path, Option(help="Experiments that share this folder share their runs.")] = Path("runs/reproduce"),
-    scale: Annotated[str, Option(help="smoke (a test), small (under an hour on two cores) or paper.")] = "small",
+    scale: Annotated[str, Option(help="smoke (a test), small (under an hour on two cores), large or paper.")] = "small",
     data: Annotated[str | None, Option(help="A name or a path, in place of the experiment's own data.")] = None,
     estimate_only: Annotated[bool, Option("--estimate", help="Print the time estimate, and stop.")] = False,
     device: options.Device = None,

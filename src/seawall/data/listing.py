@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from collections import defaultdict
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -33,6 +34,7 @@ FILE_HEADINGS = (
 )
 LABEL_HEADINGS = "label", "labels", "class", "classname", "category", "target"
 SPLIT_HEADINGS = "split", "set", "subset"
+SLIP_SHARE = 0.1
 
 Row = tuple[int, list[str]]
 
@@ -73,6 +75,7 @@ def splits(path: Path) -> dict[str, Callable[[Reading], ImageSet]]:
         found[entry[1]][file] = entry[0]
     if not found:
         raise InputError(f"{path} lists no images.")
+    _require_one_spelling(path, Counter(label for label, _ in known.values()))
     # Sorted, so that the order of the rows changes no sample and no split.
     ordered = {split: dict(sorted(labels.items(), key=lambda item: item[::-1])) for split, labels in found.items()}
     return {
@@ -81,11 +84,23 @@ def splits(path: Path) -> dict[str, Callable[[Reading], ImageSet]]:
     }
 
 
+def _require_one_spelling(path: Path, counts: Counter[str]) -> None:
+    """A rare twin of a label is a slip. A common one is a class, as "a" is beside "A"."""
+    commonest: dict[str, str] = {}
+    for name, count in counts.most_common():
+        twin = commonest.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if twin != name and count <= max(1, SLIP_SHARE * counts[twin]):
+            raise InputError(
+                f"{path} has the labels '{twin}' and '{name}'. Spell them alike, or tell them further apart."
+            )
+
+
 def _rows(path: Path) -> list[Row]:
     try:
         text = path.read_text(encoding="utf-8-sig", newline="")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
+    text = re.sub(r"^sep=.(?=\r?\n)", "", text)  # a hint for Excel
     first = re.sub(r'"[^"]*"', "", text.strip().partition("\n")[0])
     reader = csv.reader(
         io.StringIO(text, newline=""), delimiter=max(DELIMITERS, key=first.count), skipinitialspace=True, strict=True
@@ -146,8 +161,9 @@ class _Files:
 
     def find(self, name: str, where: str) -> Path:
         name = name.replace("\\", "/")
-        if (file := self.folder / name).is_file():
-            return file
+        for form in "NFC", "NFD":
+            if (file := self.folder / unicodedata.normalize(form, name)).is_file():
+                return file
         match self._by_name.get(plain(name), []):
             case [file]:
                 return file
