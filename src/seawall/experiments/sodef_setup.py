@@ -8,6 +8,7 @@ from seawall.auditing.protocols.sodef_paper import SodefPaper
 from seawall.experiments.workspace import RATES, ModelSpec, Workspace
 
 PLAIN, ROBUST = "plain", "PGD-trained"
+LEARNT = "SODEF, learnt with its backbone"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,15 @@ class Size:
 PUBLISHED_BACKBONE = {"network": "torchvision:resnet18", "epochs": 150, "lr": 1e-3, "muon_lr": 0, "batch_size": 128}
 SIZES = {
     "paper": Size(10_000, "standard", SodefPaper(), AutoAttack(separately=True), 10_000, PUBLISHED_BACKBONE, {}),
+    "large": Size(
+        2_000,
+        "standard",
+        SodefPaper(),
+        AutoAttack(separately=True),
+        500,
+        PUBLISHED_BACKBONE | {"epochs": 15},
+        {"epochs": 15},
+    ),
     "small": Size(
         images=500,
         effort="standard",
@@ -47,7 +57,10 @@ HEADS: dict[str, tuple[str, dict[str, Any]]] = {
     "ODE": ("odenet", {}),
     "TisODE": ("tisode", {}),
     "SODEF": ("sodef", {}),
-    "SODEF, equation (7)": ("sodef", {"regulariser": "equation7", "penalties": (1, 0.05, 0.05), "head_lr": 2e-3}),
+    "SODEF, equation (7)": (
+        "sodef",
+        {"field": "sine", "regulariser": "equation7", "penalties": (1, 0.05, 0.05), "head_lr": 2e-3},
+    ),
     "SODEF, fine-tuned": ("sodef", {"finetune": True}),
     "V alone": ("sodef", {"field": "none", "regulariser": "none"}),
 }
@@ -92,6 +105,26 @@ def model(workspace: Workspace, name: str, kind: str = PLAIN, frozen: bool = Fal
     return ModelSpec(title, recipe, SIZES[workspace.scale].head | own | settings, backbone=backbone(workspace, kind))
 
 
+def learnt(workspace: Workspace) -> ModelSpec:
+    """The paper's sine field, which learns together with a new backbone. The gain under its attacks grows with T."""
+    head = {
+        "field": "bistable-sine",
+        "regulariser": "gathering",
+        "penalties": (0.002, 1, 1),
+        "dimension": max(16, len(workspace.splits[0].names)),
+    }
+    shares = {
+        "finetune": True,
+        "backbone_share": 0,
+        "field_share": 0.8,
+        "time": 1 if workspace.scale == "smoke" else 10,
+    }
+    network = {"network": "resnet", "width": 1} if workspace.scale == "small" else {}
+    return ModelSpec(
+        LEARNT, "sodef", SIZES[workspace.scale].backbone | network | head | shares | {"flip": workspace.colour}
+    )
+
+
 def ablation(workspace: Workspace, name: str) -> ModelSpec:
     field, output = ABLATIONS[name]
     head = {"field": field, "output": output, "dimension": len(workspace.splits[0].names), "regulariser": "none"}
@@ -108,5 +141,5 @@ def label(workspace: Workspace, attacked: int, threat: str) -> str:
     settings = SIZES[workspace.scale].backbone
     return (
         f"Reduced scale ({workspace.scale}). {words} Reduced: a {settings['network']} backbone of width "
-        f"{settings['width']:g}, trained for {settings['epochs']:g} epochs; short training of the heads."
+        f"{settings.get('width', 1):g}, trained for {settings['epochs']:g} epochs; short training of the heads."
     )

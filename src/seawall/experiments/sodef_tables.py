@@ -82,6 +82,8 @@ def _heads(workspace: Workspace) -> list[Entry]:
         plain.append("SODEF, equation (7)")  # at the paper's scale, that is SODEF itself
     return [
         *(Entry(name, setup.model(workspace, name), known.get(name)) for name in plain),
+        # The released code attacks through the adjoint solver.
+        Entry(setup.LEARNT, setup.learnt(workspace), known.get("SODEF"), "adjoint-dopri5"),
         *(Entry(f"{name}, {ROBUST}", setup.model(workspace, name, ROBUST), None) for name in ("no ODE", "SODEF")),
     ]
 
