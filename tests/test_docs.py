@@ -43,6 +43,13 @@ def test_the_pieces_train_in_a_users_own_loop():
     assert [result.robust_accuracy > 0.9 for result in names["results"]] == [True, True]
 
 
+def test_the_stored_audit_with_no_eps_opens_whole_and_verifies():
+    folder = ROOT / "tests/stored/0.2.0/ecoc-indadvt"
+    result = seawall.load_audit(folder / "distances")
+    assert (result.eps, result.norm, result.question.targets) == (None, "l1", {0: [1], 1: [2]})
+    assert seawall.verify(result, seawall.load(folder / "run")).problems == []
+
+
 def test_the_example_of_distances_runs(case):
     names = {"seawall": seawall, "model": case.model, "images": case.x[:20], "labels": case.y[:20]}
     exec(blocks("docs/distances.md", "python")[0], names)

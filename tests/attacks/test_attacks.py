@@ -30,7 +30,7 @@ WHITE_BOX = {
 
 
 def survivors(case, adversarial, norm, eps):
-    assert make_threat(norm, eps * 1.0001).contains(case.x, adversarial.detach()).all()
+    assert make_threat(norm, eps).scaled(1.0001).contains(case.x, adversarial.detach()).all()
     return (case.model(adversarial).argmax(1) == case.y) & (case.model(case.x).argmax(1) == case.y)
 
 

@@ -107,7 +107,7 @@ def test_every_listed_setting_changes_the_weights(recipe, bars):
     listed = effective_settings(registry().recipe(recipe, task), 3, None, registry())
     base = {"network": "cnn", "width": 0.2, "epochs": 0.3}
     if recipe == "sodef":
-        base |= {"dimension": 8, "time": 1.0, "output_share": 1}
+        base |= {"dimension": 8, "time": 1.0}
     expected, idle = train(recipe, bars, epochs=None, settings=base)(bars[0]), []
     for key, value in (listed | base).items():
         other = not value if isinstance(value, bool) else OTHER_VALUES.get(key) or type(value)(value / 2 + 0.007)

@@ -33,8 +33,9 @@ class L0(Threat):
     smallest = 1.0
 
     def size(self, change: Tensor) -> Tensor:
-        # NaN is no number of pixels, and so lies outside every threat.
-        return _is_changed(change).flatten(1).sum(1) + 0 * change.flatten(1).sum(1)
+        total = change.abs().flatten(1).sum(1)
+        # A change that is infinite or NaN stays so, as in every norm.
+        return torch.where(total.isfinite(), _is_changed(change).flatten(1).sum(1), total)
 
     def check(self) -> None:
         if self.eps != int(self.eps):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import EPS, Case, Wrapped, assert_valid, linear_case
+from oracle import Case, Wrapped, assert_valid, linear_case
 from pyautoattack import AutoAttack as Peer
 
 import seawall
@@ -17,7 +17,7 @@ from seawall.threats.catalogue import make_threat
 SHORT_PAPER = EcocPaper(pgd_steps=15, carlini_wagner=CarliniWagner(steps=15, searches=2, lr=0.2, first_constant=1))
 
 
-@pytest.mark.parametrize("norm", EPS)
+@pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_the_autoattack_protocol_gives_autoattacks_own_verdicts(cnn, norm):
     case, eps = Case(cnn.model, cnn.x[:30], cnn.y[:30]), {"linf": 0.1, "l2": 1.5}[norm]
     peer = Peer(case.model, eps=eps, norm=norm.capitalize(), seed=0)
