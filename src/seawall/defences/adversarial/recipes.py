@@ -1,6 +1,7 @@
 """The recipes of adversarial training."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from seawall.defences.adversarial.objectives import Trades
@@ -14,6 +15,8 @@ from seawall.training.registry import Defence
 ADVERSARIAL_LR, ADVERSARIAL_MUON_LR = 0.015, 0.04
 # With a backbone. A lower weight on TRADES's divergence keeps more of its clean accuracy.
 BACKBONE_EPOCHS, BACKBONE_BETA = 10, 3.0
+# Where a one-step attack is enough. At a wider eps, a model learns to fool it.
+ONE_STEP_IMAGES, ONE_STEP_EPS = 20_000, 8 / 255
 
 
 def _recipe(task: Task, objective: Callable[[Adversary], Objective], epochs: float) -> Recipe:
@@ -33,7 +36,17 @@ def _recipe(task: Task, objective: Callable[[Adversary], Objective], epochs: flo
 
 def pgd_at(task: Task) -> Recipe:
     """One small network with PGD adversarial training."""
-    return _recipe(task, CrossEntropy, epochs=8)
+    recipe, threat = _recipe(task, CrossEntropy, epochs=8), task.threat()
+    large = task.colour and task.images >= ONE_STEP_IMAGES and not task.backbone
+    if not (large and task.norm == "linf" and threat.eps <= ONE_STEP_EPS):
+        return recipe
+    # Such a set is far from fitted, so more epochs gain more than more attack steps.
+    return replace(
+        recipe,
+        network="smooth-resnet",
+        objective=CrossEntropy(Adversary(threat, 1, step_size=1.25)),
+        schedule=replace(recipe.schedule, epochs=task.epochs(20), batch_size=256),
+    )
 
 
 def trades(task: Task) -> Recipe:
