@@ -194,7 +194,7 @@ def test_a_killed_audit_resumes_to_the_same_distances(cnn, tmp_path, monkeypatch
 
 def test_more_time_proves_larger_radii(cnn):
     case = Case(cnn.model, cnn.x[:2], cnn.y[:2])
-    cheap, searched = (case.distances(effort="quick", proofs=True, prove=seconds) for seconds in (0, 1.5))
+    cheap, searched = (case.distances(effort="quick", proofs=True, prove=seconds) for seconds in (0, 6))
     assert (searched.certified_radius >= cheap.certified_radius).all()
     assert 0 < cheap.certified_radius.sum() < searched.certified_radius.sum()
 

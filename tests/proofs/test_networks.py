@@ -59,11 +59,20 @@ def test_a_recipes_model_is_proved_at_a_small_eps(make):
     assert not proved[range(3), labels].any()
 
 
-@pytest.mark.parametrize("field", FIELDS)
+@pytest.mark.parametrize("field", [field for field in FIELDS if field != "attractor"])
 @torch.no_grad()
-def test_each_of_sodefs_fields_has_a_graph(field):
+def test_each_of_sodefs_trained_fields_has_a_graph(field):
     model, images = sodef(field).eval(), torch.rand(3, *SHAPE)
     torch.testing.assert_close(lower(record(model, images[:1]))(images.double()).float(), model(images))
+
+
+def test_the_attractor_is_refused_and_its_backbone_is_not():
+    model, images = sodef("attractor").eval(), torch.rand(2, *SHAPE)
+    with pytest.raises(UnprovableError):
+        Prover(model, images, batch_size=2)
+    backbone = model.undefended().eval()
+    with torch.no_grad():
+        torch.testing.assert_close(lower(record(backbone, images[:1]))(images.double()).float(), backbone(images))
 
 
 def test_an_adaptive_solver_is_refused():

@@ -89,7 +89,7 @@ def test_a_comparison_names_the_winner_and_never_ranks_a_cut_short_audit(case, t
 def test_every_picture_of_the_gallery_fools_the_model_and_has_its_size(eps, tmp_path):
     case = linear_case(count=200)
     page = page_of(seawall.audit(case.model, (case.x, case.y), eps, out=tmp_path, proofs=False, progress=False))
-    shown = re.findall(r'(?s)"Image (\d+)">.*?perturbation">.*?base64,([^"]+)".*?by Linf ([\d.]+)', page)
+    shown = re.findall(r'(?s)"Image (\d+)">.*?perturbation">.*?base64,([^"]+)".*?by Linf ([\d.]*\d)', page)
     assert len(shown) > 3
     for index, picture, size in shown:
         pixels = pil_to_tensor(Image.open(io.BytesIO(base64.b64decode(picture))))[None] / 255

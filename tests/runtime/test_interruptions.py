@@ -38,7 +38,8 @@ def stop_once(pattern, folder, how, *arguments):
 
 
 def test_a_killed_run_ends_as_an_unbroken_one(cli, tmp_path):
-    line = "train", "sodef", "--data", "sample", "--epochs", 2, "--set", "width=0.1", "--set", "average=0.5", "--out"
+    line = "train", "sodef", "--data", "sample", "--epochs", 2, "--set", "width=0.1", "--set", "average=0.5"
+    line += "--set", "field=sine", "--out"  # which has a phase of its own
     stop_once("*/checkpoint-0*", tmp_path, signal.SIGINT, *line, tmp_path / "run")
     stop_once("*/checkpoint-2*", tmp_path, signal.SIGKILL, *line, tmp_path / "run")
     assert cli(*line, tmp_path / "run")[0] == cli(*line, tmp_path / "unbroken")[0] == 0
