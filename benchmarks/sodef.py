@@ -10,6 +10,7 @@ from measuring import machine, median_seconds
 import seawall
 from seawall.data.sources import load_test
 from seawall.defences.sodef import stability
+from seawall.defences.sodef.fields import Sine
 
 PENALTIES = 0.2, 10, 10
 ROUNDS = 15
@@ -70,7 +71,7 @@ def main():
     model = seawall.train("sodef", "fashion-mnist", epochs=2, progress=False).requires_grad_()
     with torch.no_grad():
         states = model.states(load_test("fashion-mnist").batch(slice(128))[0])
-    regularisers(model.head.flow.field, states[:16])
+    regularisers(Sine(states.shape[1]), states[:16])  # the default field needs none
     head(model, states)
 
 
