@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from seawall.auditing.question import Class, Question, Targets, ask
-from seawall.auditing.result import Sample
+from seawall.auditing.record import Sample
 from seawall.auditing.runner import class_names
 from seawall.data.classes import class_number, with_classes
 from seawall.data.images import ImageSet, sampled_rows

@@ -15,7 +15,8 @@ from seawall.auditing.log import AuditLog
 from seawall.auditing.models import Models
 from seawall.auditing.protocols.default import Seawall
 from seawall.auditing.provenance import Provenance
-from seawall.auditing.result import TRAINED_ON_SHARE, AuditResult, Sample
+from seawall.auditing.record import TRAINED_ON_SHARE, Sample
+from seawall.auditing.result import AuditResult
 from seawall.auditing.runner import BLOCK_PIXELS, class_names, run_audit
 from seawall.auditing.statistics import paired_difference
 from seawall.data.images import ImageSet

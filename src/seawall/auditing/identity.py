@@ -1,19 +1,17 @@
 """How an audit knows its images again, without holding them."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from seawall.auditing.record import AuditRecord
 from seawall.data.decoding import Shape
 from seawall.data.images import ImageSet, as_floats
 from seawall.data.sources import Data, load_test
 from seawall.runtime.errors import InputError
 from seawall.runtime.spool import joined, rows_per_chunk
-
-if TYPE_CHECKING:
-    from seawall.auditing.result import AuditRecord
 
 DTYPES = {str(dtype): dtype for dtype in (torch.uint8, torch.float32, torch.float64)}
 # Each 8-bit level is a whole number of these steps, so an image and its float copy get one fingerprint.

@@ -16,7 +16,8 @@ from seawall.auditing.evidence import Evidence, crosses
 from seawall.auditing.identity import DTYPES, ImageIdentity, find_images
 from seawall.auditing.locations import resolve
 from seawall.auditing.question import is_error
-from seawall.auditing.result import AuditRecord, AuditResult
+from seawall.auditing.record import AuditRecord
+from seawall.auditing.result import AuditResult
 from seawall.data.named import NAMED
 from seawall.data.sources import Data
 from seawall.models.scores import NO_CLASS

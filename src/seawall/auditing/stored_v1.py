@@ -16,7 +16,8 @@ from seawall.auditing.identity import DTYPES
 from seawall.auditing.locations import Locations
 from seawall.auditing.protocols.catalogue import PROTOCOLS
 from seawall.auditing.question import Question
-from seawall.auditing.result import AuditRecord, AuditResult, Sample
+from seawall.auditing.record import AuditRecord, Sample
+from seawall.auditing.result import AuditResult
 from seawall.data.images import ImageSet, as_floats
 from seawall.models.scores import NO_CLASS
 from seawall.runtime.records import Fields, Format

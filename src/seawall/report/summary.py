@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from seawall.auditing import sanity
-from seawall.auditing.result import TRAINED_ON_SHARE, AuditResult
+from seawall.auditing.record import TRAINED_ON_SHARE
+from seawall.auditing.result import AuditResult
 from seawall.auditing.statistics import median_interval
 from seawall.report import wording
 from seawall.report.wording import counted, percent
