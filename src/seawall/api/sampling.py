@@ -60,7 +60,7 @@ def choose_images(
         restricted = ask(rows[:0], number, targets=None, reject=reject, classes=classes)
         images = replace(images, labels=_own_labels(adapter, images, restricted))
     question = ask(images.labels, number, targets=targets, reject=reject, classes=classes)
-    if question.is_targeted or question.classes or question.reject is not None:
+    if not question.is_plain:
         chunks = rows.split(rows_per_chunk(adapter.classes))
         roles = (question.of_images(some).roles(images.labels[some], adapter.classes) for some in chunks)
         rows = rows[torch.cat([(part == ERROR).any(1) for part in roles if part is not None])]

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from seawall.auditing.evidence import Examples, crosses, perturbed
-from seawall.auditing.question import Question, is_error
-from seawall.models.scores import ERROR, NO_CLASS, class_score, folded, lead
+from seawall.auditing.question import Question, is_error, no_errors
+from seawall.models.scores import NO_CLASS, class_score, folded, lead
 from seawall.models.surfaces import Classifier
 from seawall.runtime.rows import where_rows
 from seawall.threats.threat import Threat
@@ -55,6 +55,7 @@ class Ledger:
         """
         self.question, self.keeps_margin = question or Question(), keeps_margin
         self.roles = self.question.roles(labels, clean.shape[1])
+        self.no_errors = no_errors(labels, self.roles, clean.shape[1])
         self.origin, self.labels, self.clean_predictions = origin, labels, self.question.answers(clean)
         self.judge, self.logits, self.depth = judge, logits, depth
         self.lower = origin.new_zeros(len(origin), dtype=torch.float64)
@@ -86,13 +87,6 @@ class Ledger:
     def ruled_out(self, threat: Threat) -> Tensor:
         """(images, classes) bools: whether that class is no error, or a proof excludes it within the threat."""
         return (self._pair_lower >= threat.eps) & (self._pair_lower > 0) | self.no_errors
-
-    @property
-    def no_errors(self) -> Tensor:
-        """(images, classes) bools: the label, and the other answers that do not count."""
-        if self.roles is not None:
-            return self.roles != ERROR
-        return torch.zeros_like(self._pair_lower, dtype=torch.bool).scatter_(1, self.labels[:, None], True)
 
     def roles_of(self, images: Tensor) -> Tensor | None:
         return None if self.roles is None else self.roles[images]

@@ -98,6 +98,11 @@ class Question:
         return {*(self.classes or ()), *by_label, *(self.image_targets or ()), *filter(None, [self.reject])}
 
 
+def no_errors(labels: Tensor, roles: Tensor | None, count: int) -> Tensor:
+    """(images, classes) bools: the label, and the other answers that do not count."""
+    return torch.arange(count, device=labels.device) == labels[:, None] if roles is None else roles != ERROR
+
+
 def is_error(answers: Tensor, labels: Tensor, roles: Tensor | None) -> Tensor:
     """One flag for each answer. There may be a row of them for each label. A NaN is always an error."""
     if roles is None:

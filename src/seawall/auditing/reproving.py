@@ -8,9 +8,9 @@ from torch import Tensor
 
 from seawall.auditing.model_prover import ModelProver
 from seawall.auditing.models import Models
+from seawall.auditing.question import no_errors
 from seawall.auditing.result import AuditResult
 from seawall.data.images import as_floats
-from seawall.models.scores import ERROR
 from seawall.proofs.cheap import Allowance
 from seawall.proofs.prover import Prover, Rounds, Seconds
 from seawall.runtime.progress import Update
@@ -53,7 +53,7 @@ def _prove(result: AuditResult, threat: Threat, rows: Tensor, seconds: float, pr
     """Which of these images are proved, and which ran out of time."""
     images, labels, rounds = as_floats(result.original[rows]), result.labels[rows], result.evidence.rounds[rows]
     roles = result.question.of_images(rows).roles(labels, prover.classes)
-    errors = torch.arange(prover.classes) != labels[:, None] if roles is None else roles == ERROR
+    errors = ~no_errors(labels, roles, prover.classes)
     pairs = prover.bound(images, labels, threat, errors, allowance=EVERY_BOUND) | ~errors
     proved = pairs.all(1)
     stopped = torch.zeros_like(proved)
