@@ -74,9 +74,8 @@ def timm_model(name: str, classes: int | None) -> Foreign:
         raise _download_failed(f"timm:{name}", error) from None
     settings, known = model.pretrained_cfg, About()
     if model.num_classes == settings["num_classes"]:
-        framing = Framing(
-            "timm", _plain({key: timm.data.resolve_model_data_config(model)[key] for key in TIMM_SETTINGS})
-        )
+        resolved = timm.data.resolve_model_data_config(model)
+        framing = Framing("timm", _plain({key: resolved[key] for key in TIMM_SETTINGS}))
         known = About(shape=settings["input_size"], framing=framing if settings["input_size"][0] == 3 else None)
         if subset := timm.data.infer_imagenet_subset(model):
             info = timm.data.ImageNetInfo(subset)

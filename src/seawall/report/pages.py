@@ -24,7 +24,8 @@ def audit_page(result: AuditResult, find_section: FindSection) -> str:
 
 def summary_html(result: AuditResult) -> str:
     """The report's first sentences, for a notebook."""
-    return _render("summary.html", summary=summary.summarise(result), warnings=summary.warnings(result))
+    words = summary.summarise(result)
+    return _render("summary.html", summary=words, warnings=words.warnings)
 
 
 def tables_html(lead: str, tables: list[Table]) -> str:
