@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from seawall.auditing.question import Class, Question, Targets, ask
 from seawall.auditing.record import Sample
 from seawall.auditing.runner import class_names
-from seawall.data.classes import class_number, with_classes
+from seawall.data.classes import class_numbering, with_classes
 from seawall.data.images import ImageSet, sampled_rows
 from seawall.data.sources import Data, load_test
 from seawall.models.about import about
@@ -51,7 +50,7 @@ def choose_images(
 ) -> tuple[ImageSet, Question, Sample]:
     """The sample is drawn from the images that have a target."""
     known, images = about(adapter.model), adapter.match_labels(images)
-    number = partial(class_number, names=class_names(images, adapter.classes), aliases=known.aliases)
+    number = class_numbering(class_names(images, adapter.classes), known.aliases)
     available, rows = len(images), torch.arange(len(images))
     if not images.labelled:
         # Without targets, only the sample needs the model's labels.

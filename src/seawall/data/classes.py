@@ -104,9 +104,15 @@ def _numbered(names: Sequence[str], places: Callable[[str], list[int]]) -> list[
     return [found[0] if len(found) == 1 else next(waiting[found]) for found in matches]
 
 
-def class_number(given: object, names: Sequence[str], aliases: Sequence[str] = ()) -> int:
-    """A model's number for a class, from its index or its name."""
-    if not isinstance(given, str):
+def class_numbering(names: Sequence[str], aliases: Sequence[str] = ()) -> Callable[[object], int]:
+    """From a class's index or its name to the model's number for it."""
+    places = _matcher(names, aliases)
+
+    def number_of(given: object) -> int:
+        if isinstance(given, str):
+            if not places(given):
+                raise unknown("class", given, names)
+            return _numbered([given], places)[0]
         try:
             number = operator.index(given)  # type: ignore[arg-type]
         except TypeError:
@@ -114,6 +120,5 @@ def class_number(given: object, names: Sequence[str], aliases: Sequence[str] = (
         if not 0 <= number < len(names):
             raise InputError(f"Class {number} is out of range: the model has {len(names)} classes.")
         return number
-    if found := _matcher(names, aliases)(given):
-        return _numbered([given], lambda _: found)[0]
-    raise unknown("class", given, names)
+
+    return number_of
