@@ -15,7 +15,7 @@ from seawall.auditing.log import AuditLog
 from seawall.auditing.models import Models
 from seawall.auditing.protocols.default import Seawall
 from seawall.auditing.provenance import Provenance
-from seawall.auditing.record import TRAINED_ON_SHARE, Sample
+from seawall.auditing.record import Sample
 from seawall.auditing.result import AuditResult
 from seawall.auditing.runner import BLOCK_PIXELS, class_names, run_audit
 from seawall.auditing.statistics import paired_difference
@@ -118,7 +118,7 @@ def _notes_on_model(adapter: ModelAdapter, sample: Sample, images: int) -> list[
     notes = [f"From the model's training: {warning}" if known.plan else warning for warning in known.warnings]
     if adapter.guard.overrode_dropout:
         notes.append(DROPOUT_SWITCHED_OFF)
-    if sample.trained_on > TRAINED_ON_SHARE * images:
+    if sample.overlaps_training(images):
         notes.append(f"{sample.trained_on} of the {images} images were used in training, so new images may fare worse.")
     return notes
 

@@ -9,7 +9,6 @@ from seawall.auditing.provenance import Provenance
 from seawall.auditing.question import Question
 from seawall.data.framing import Framing
 
-# More audited images than this share were used in training: that gets a warning.
 TRAINED_ON_SHARE = 0.05
 
 
@@ -34,6 +33,14 @@ class Sample:
     trained_on: int = 0
     labelled: bool = True
     framing: Framing | None = None
+
+    def overlaps_training(self, images: int) -> bool:
+        """Whether the model was trained on enough of the audited images to deserve a warning.
+
+        Args:
+            images: How many were audited.
+        """
+        return self.trained_on > TRAINED_ON_SHARE * images
 
 
 @dataclass(frozen=True)

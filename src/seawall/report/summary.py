@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from seawall.auditing import sanity
-from seawall.auditing.record import TRAINED_ON_SHARE
 from seawall.auditing.result import AuditResult
 from seawall.auditing.statistics import median_interval
 from seawall.report import wording
@@ -95,7 +94,7 @@ def question(result: AuditResult) -> str:
 
 def warnings(result: AuditResult) -> list[str]:
     found = []
-    if result.sample.trained_on > TRAINED_ON_SHARE * result.images:
+    if result.sample.overlaps_training(result.images):
         found.append(f"The model was trained on {result.sample.trained_on:,} of these images.")
     if _near_chance(result):
         found.append("The model is near chance even with no attack.")
@@ -173,7 +172,7 @@ def _advice(result: AuditResult) -> str:
         return "Read the findings below, and mend their cause, before you rely on this figure."
     if _near_chance(result):
         return "Check the preprocessing and the order of the classes. Robustness means little until the model works."
-    if result.sample.trained_on > TRAINED_ON_SHARE * result.images:
+    if result.sample.overlaps_training(result.images):
         return "Audit on images that the model has not seen."
     if not result.has_eps:
         return (
