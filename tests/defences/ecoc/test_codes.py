@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import seawall
+from seawall.defences.ecoc import code_search
 from seawall.defences.ecoc.code_search import PAPER_THRESHOLDS, search_code
 from seawall.defences.ecoc.codes import Distances, distances, format_code, read_code
 from seawall.defences.ecoc.model import ECOC
@@ -62,6 +63,15 @@ def test_the_papers_search_meets_the_papers_thresholds(bits):
 def test_thresholds_that_cannot_be_met_get_a_clear_error(wanted, message):
     with pytest.raises(seawall.InputError, match=message):
         search_code(10, 16, Distances(*wanted), seconds=0.2)
+
+
+def test_a_runs_code_does_not_depend_on_the_clock(monkeypatch):
+    expected = search_code(10, 32)
+    monkeypatch.setattr(code_search.time, "monotonic", itertools.count(step=1000).__next__)
+    assert torch.equal(search_code(10, 32), expected)
+    monkeypatch.setattr(code_search, "MOST_ROUNDS", 5)
+    with pytest.raises(seawall.InputError, match="in 5 rounds"):
+        search_code(10, 32)
 
 
 @pytest.mark.parametrize(("classes", "bits"), [(1, 8), (10, 3), (10, 0), (10**6, 32), (10, 10**6), (10.5, 8)])

@@ -1,5 +1,6 @@
 """The ECOC paper's guided random search for a code (section 3.2)."""
 
+import math
 import time
 
 import torch
@@ -11,9 +12,13 @@ from seawall.runtime.seeds import stream
 
 PAPER_THRESHOLDS = {16: Distances(8, 3, 3), 32: Distances(16, 2, 1), 64: Distances(32, 1, 1)}
 DRAWS = 4096
+# The limit where no time is given, so that a busy machine finds the same code. Ten classes need 6,000 on average.
+MOST_ROUNDS = 60_000
 
 
-def search_code(classes: int, bits: int, wanted: Distances | None = None, seed: int = 0, seconds: float = 30) -> Tensor:
+def search_code(
+    classes: int, bits: int, wanted: Distances | None = None, seed: int = 0, seconds: float | None = None
+) -> Tensor:
     """Draw rows that satisfy (4), then replace random rows until (5) and (6) hold too."""
     check_size(classes, bits)
     require_positive(seconds=seconds)
@@ -22,9 +27,9 @@ def search_code(classes: int, bits: int, wanted: Distances | None = None, seed: 
     wanted = Distances(*(wanted or PAPER_THRESHOLDS[bits]))
     _check_possible(classes, bits, wanted)
     generator = stream(seed)
-    deadline = time.monotonic() + seconds
+    deadline, rounds = (time.monotonic() + seconds, math.inf) if seconds else (math.inf, MOST_ROUNDS)
     code = torch.empty(0, bits)
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline and (rounds := rounds - 1) >= 0:
         offers = torch.randint(2, (DRAWS, bits), generator=generator) * 2.0 - 1
         fitting = offers[(offers @ code.T <= bits - 2 * wanted.rows).all(1)]
         code = torch.cat([code, fitting[:1]])
@@ -32,8 +37,9 @@ def search_code(classes: int, bits: int, wanted: Distances | None = None, seed: 
             return code
         if len(code) == classes or not len(fitting):
             code = code[torch.randperm(len(code), generator=generator)[1:]]
+    limit = f"{seconds:g} seconds" if seconds else f"{MOST_ROUNDS:,} rounds"
     raise InputError(
-        f"The random search found no {classes} x {bits} code with distances {tuple(wanted)} in {seconds:g} seconds. "
+        f"The random search found no {classes} x {bits} code with distances {tuple(wanted)} in {limit}. "
         "Lower the thresholds, add bits, or use the default designer."
     )
 
