@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from seawall.defences.sodef.fields import Sine
 from seawall.defences.sodef.flow import Flow
 from seawall.runtime.rows import lengths, unit
+from seawall.runtime.text import counted
 
 # Past this, `exp` carries on along its tangent. Equation (7) overflows float32 at initialisation without it.
 LARGEST_EXPONENT = 5.0
@@ -141,7 +142,7 @@ def describe(flow: Flow, states: Tensor, attacked: Tensor, labels: Tensor) -> di
     return {
         "images": count,
         "time": flow.time,
-        "solver": f"{flow.steps} Runge-Kutta steps" if flow.solver == "fitted" else flow.solver,
+        "solver": counted(flow.steps, "Runge-Kutta step") if flow.solver == "fitted" else flow.solver,
         "shares": {name: float(flags.float().mean()) for name, flags in met.items()},
         "negative_eigenvalues": float((eigenvalues.real < 0).float().mean()),
         "eigenvalues": torch.view_as_real(eigenvalues.flatten()[:EIGENVALUES_SHOWN])
