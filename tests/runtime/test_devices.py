@@ -109,6 +109,7 @@ def test_torchrun_starts_the_command_line(cnn_run, tmp_path):
         ("ecoc", {"network": "table5", "heads": 2, "noise": 0, "muon_lr": 0.002, "average": 0.3}),
         ("ensemble", {"network": "cnn"}),
         ("ecoc-indadvt", {"step_size": 2}),
+        ("ecoc-indadvt", {"step_size": 2, "balanced": True}),
     ],
 )
 def test_a_stack_of_members_trains_and_runs_as_a_loop_does(recipe, settings, sample, monkeypatch):

@@ -24,7 +24,8 @@ def _plan_from_1(plan: Fields) -> Fields:
     """Version 1 had one group of settings for each part of any recipe."""
     recipe, backbone = plan["recipe"], plan["backbone"]
     settings = {**recipe["architecture"], **recipe["method"], **recipe["schedule"], **recipe["augmentation"]}
-    settings |= {**(recipe["head"] or {}), "codewords": plan["code"], "relative_rates": False}
+    settings |= {**(recipe["head"] or {}), "codewords": plan["code"]}
+    settings |= dict.fromkeys(("relative_rates", "stop_at_error", "balanced"), False)
     # Only the published schedules had 20 checks and no Muon.
     settings["precision"] = "float32" if settings["checks"] == 20 and not settings["muon_lr"] else "auto"
     kind = settings.pop("kind")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -33,6 +35,28 @@ def test_screening_changes_neither_indadvts_loss_nor_its_gradient(linear_attack)
         loss = sum(objective.losses(member, Batch(x, torch.arange(64) % 4, stream(1), last_loss=last_loss)))
         found.append((loss, torch.autograd.grad(loss, list(member.parameters()))))
     torch.testing.assert_close(*found)
+
+
+def test_stop_at_error_spares_the_points_that_a_bit_gets_wrong():
+    model, batch = linear_ecoc(1)
+    member, adversary = model.members[0], Adversary(make_threat("linf", 0.1), steps=1, step_size=2)
+    truth, start = member.columns[batch.labels], adversary.start(replace(batch, generator=stream(0)))
+    worst = member(batch.pixels) * truth - 0.1 * member.network[1].weight.abs().sum()
+    at_start = member(start) * truth
+    assert 0 < (at_start > 0).sum() < len(truth)
+    expected = (1 - torch.where(at_start > 0, worst, at_start)).relu().mean()
+    torch.testing.assert_close(sum(IndAdvT(adversary, stop_at_error=True).losses(member, batch)), expected)
+
+
+@pytest.mark.parametrize("answer", [-1.0, 1.0])
+def test_a_balanced_bit_gains_nothing_from_one_answer(answer):
+    model, batch = linear_ecoc(1)
+    objective = IndAdvT(Adversary(make_threat("linf", 0.1), steps=1, step_size=2), balanced=True)
+    assert model.code.sum(0).any()
+    for member in model.members:
+        member.network[1].weight.detach().zero_()
+        member.network[1].bias.detach().fill_(answer)
+        assert sum(objective.losses(member, batch)).item() == pytest.approx(1)
 
 
 def test_regadvt_trains_all_members_on_one_perturbation_against_the_decoder():

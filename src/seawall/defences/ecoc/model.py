@@ -14,18 +14,23 @@ from seawall.runtime.errors import InputError
 
 
 class Member(nn.Module):
-    """A network, and the columns of the code that it learns."""
+    """A network, and the columns of the code that it learns. Where it stacks several, each has its own rows."""
 
     columns: Tensor
 
-    def __init__(self, network: nn.Module, columns: Tensor) -> None:
+    def __init__(self, network: nn.Module, columns: Tensor, stacked: int = 1) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.stacked = network, stacked
         self.register_buffer("columns", columns.clone())
 
     def forward(self, pixels: Tensor) -> Tensor:
         bits: Tensor = self.network(pixels)
         return bits
+
+    def balancing_weights(self) -> Tensor:
+        """A weight for each entry of `columns`, so that the two sides of a column weigh the same in all."""
+        columns = self.columns.unflatten(0, (self.stacked, -1))
+        return (1 + columns * columns.mean(1, keepdim=True)).reciprocal().flatten(0, 1)
 
 
 def hinge_loss(bits: Tensor, codewords: Tensor) -> Tensor:
@@ -36,6 +41,11 @@ def hinge_loss(bits: Tensor, codewords: Tensor) -> Tensor:
         codewords: The -1 and +1 of each image's class, in the same shape.
     """
     return (1 - bits * codewords).relu().sum(1)
+
+
+def _varies(batches: list[Tensor]) -> Tensor:
+    flags = torch.cat(batches)
+    return flags.any(0) & ~flags.all(0)
 
 
 class ECOC(Ensemble):
@@ -82,7 +92,7 @@ class ECOC(Ensemble):
     def as_one_member(self, stack: Stack, numbers: Sequence[int]) -> tuple[nn.Module, int]:
         # Each member's labels point to its own rows of the joined columns.
         columns = [self.members[number].get_buffer("columns") for number in numbers]
-        return Member(stack, torch.cat(columns)), len(columns[0])
+        return Member(stack, torch.cat(columns), len(numbers)), len(columns[0])
 
     def training_warnings(self, batches: Iterable[tuple[Tensor, Tensor]]) -> list[str]:
         """A warning if some bits give one answer for every image, though their labels vary.
@@ -90,9 +100,13 @@ class ECOC(Ensemble):
         Args:
             batches: Validation pixels, with their labels.
         """
-        pairs = [(self.bits(pixels) > 0, self.code[labels] > 0) for pixels, labels in batches]
-        answers, truths = (torch.cat(part) for part in zip(*pairs, strict=True))
-        stuck = int(((answers == answers[0]).all(0) & (truths != truths[0]).any(0)).sum())
+        answers, truths = [], []
+        for pixels, labels in batches:
+            answers.append(self.bits(pixels) > 0)
+            truths.append(self.code[labels] > 0)
+            if _varies(answers).all():
+                return []
+        stuck = int((_varies(truths) & ~_varies(answers)).sum())
         return [f"{stuck} of the code's bits collapsed: each gives one answer for every image."] if stuck else []
 
     def describe_defence(self, clean: Tensor, attacked: Tensor, labels: Tensor) -> dict[str, Any]:

@@ -28,10 +28,11 @@ def _short_of_margin(bits: Classifier, pixels: Tensor, codewords: Tensor) -> Ten
     return shortfall.argsort(descending=True)[:needed]
 
 
-def _hinge(bits: Classifier, pixels: Tensor, codewords: Tensor, screen: bool) -> Tensor:
-    """The mean of equation (1)."""
+def _hinge(bits: Classifier, pixels: Tensor, codewords: Tensor, screen: bool, weights: Tensor | None = None) -> Tensor:
+    """The mean of equation (1), with a weight for each image."""
     rows = _short_of_margin(bits, pixels, codewords) if screen else slice(None)
-    return hinge_loss(bits(pixels[rows]), codewords[rows]).sum() / len(pixels)
+    losses = hinge_loss(bits(pixels[rows]), codewords[rows])
+    return (losses if weights is None else losses * weights[rows]).sum() / len(pixels)
 
 
 def _may_screen(member: nn.Module, batch: Batch) -> bool:
@@ -59,10 +60,16 @@ class IndAdvT(Objective):
     Attributes:
         adversary: The attack.
         linear_attack: Attack the bit's value. The paper attacks its hinge loss, which never moves a confident bit.
+        stop_at_error: Leave a point where it is once the bit gets it wrong (Zhang et al., 2020). Without this, a bit
+            whose two sides look alike does best under a hard threat by ignoring the image.
+        balanced: Give the two sides of a bit the same weight in all. Without this, a bit with few classes on one side
+            does best by always answering the other.
     """
 
     adversary: Adversary
     linear_attack: bool = True
+    stop_at_error: bool = False
+    balanced: bool = False
     stackable = True
 
     def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
@@ -76,8 +83,9 @@ class IndAdvT(Objective):
             return output
 
         def loss(bits: Tensor, labels: Tensor, targets: Tensor | None) -> Tensor:
-            truth = member.columns[labels, column]
-            return -(bits * truth).sum(1) if self.linear_attack else hinge_loss(bits, truth)
+            margins = (bits * member.columns[labels, column]).sum(1)
+            margins = margins.relu() if self.stop_at_error else margins
+            return -margins if self.linear_attack else (1 - margins).relu()
 
         truth, screen = member.columns[batch.labels, column], _may_screen(member, batch)
         start = self.adversary.start(batch)
@@ -85,7 +93,8 @@ class IndAdvT(Objective):
         rows = _short_of_margin(bit, start, truth) if screen and not self.linear_attack else slice(None)
         needed = replace(batch, pixels=batch.pixels[rows], labels=batch.labels[rows])
         points = self.adversary.perturb(member, needed, loss, scores=bit, start=start[rows])
-        return len(points) / len(start) * _hinge(bit, points, truth[rows], screen and self.linear_attack)
+        weights = member.balancing_weights()[needed.labels, column.start] if self.balanced else None
+        return len(points) / len(start) * _hinge(bit, points, truth[rows], screen and self.linear_attack, weights)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,10 @@ def _adversarial(task: Task, objective: Objective) -> Recipe:
 
 def ecoc_indadvt(task: Task) -> Recipe:
     """ECOC(16,1), each member trained on perturbations made against it alone."""
-    return _adversarial(task, IndAdvT(_adversary(task), linear_attack=not task.paper))
+    # On colour photos, some bits would otherwise give one answer for every image.
+    hard = task.colour and not task.paper
+    objective = IndAdvT(_adversary(task), linear_attack=not task.paper, stop_at_error=hard, balanced=hard)
+    return _adversarial(task, objective)
 
 
 def ecoc_regadvt(task: Task) -> Recipe:
