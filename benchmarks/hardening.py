@@ -2,12 +2,14 @@
 
 import argparse
 import time
+from pathlib import Path
 
 from measuring import machine
 
 import seawall
 from seawall.cli.options import settings
 from seawall.data.sources import load_test, load_training
+from seawall.experiments.workspace import slug
 
 
 def main():
@@ -19,6 +21,7 @@ def main():
     parser.add_argument("--audited", type=int, default=1000, help="how many to audit")
     parser.add_argument("--validation", action="store_true", help="audit validation images, to tune on")
     parser.add_argument("--set", action="append", default=[], help="key=value, as for seawall train")
+    parser.add_argument("--work", type=Path, help="keep the runs here, to audit them again. Only a new one is timed")
     options = parser.parse_args()
 
     training, validation = load_training(options.data)
@@ -27,7 +30,8 @@ def main():
     print(machine())
     for name in options.backbones:
         started, backbone = time.process_time(), None if name == "none" else name
-        model = seawall.train("trades", few, eps=options.eps, backbone=backbone, settings=settings(options.set))
+        out = options.work and options.work / slug(name)
+        model = seawall.train("trades", few, out, eps=options.eps, backbone=backbone, settings=settings(options.set))
         minutes = (time.process_time() - started) / 60
         result = seawall.audit(model, audited, options.eps, effort="quick" if options.validation else "standard")
         figures = f"clean {result.clean_accuracy:.1%}, robust {result.robust_accuracy:.1%}, reliable: {result.reliable}"
