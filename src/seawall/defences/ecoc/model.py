@@ -29,7 +29,7 @@ class Member(nn.Module):
 
     def balancing_weights(self) -> Tensor:
         """A weight for each entry of `columns`, so that the two sides of a column weigh the same in all."""
-        columns = self.columns.unflatten(0, (self.stacked, -1))
+        columns = torch.unflatten(self.columns, 0, (self.stacked, -1))
         return (1 + columns * columns.mean(1, keepdim=True)).reciprocal().flatten(0, 1)
 
 
