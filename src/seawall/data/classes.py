@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -106,10 +107,11 @@ def _numbered(names: Sequence[str], places: Callable[[str], list[int]]) -> list[
 
 def class_numbering(names: Sequence[str], aliases: Sequence[str] = ()) -> Callable[[object], int]:
     """From a class's index or its name to the model's number for it."""
-    places = _matcher(names, aliases)
+    matcher = cache(lambda: _matcher(names, aliases))  # most audits name no class
 
     def number_of(given: object) -> int:
         if isinstance(given, str):
+            places = matcher()
             if not places(given):
                 raise unknown("class", given, names)
             return _numbered([given], places)[0]
