@@ -12,7 +12,7 @@ from seawall.runtime.seeds import stream
 
 PAPER_THRESHOLDS = {16: Distances(8, 3, 3), 32: Distances(16, 2, 1), 64: Distances(32, 1, 1)}
 DRAWS = 4096
-# The limit where no time is given, so that a busy machine finds the same code. Ten classes need 6,000 on average.
+# The limit where no time is given, so that a busy machine finds the same code.
 MOST_ROUNDS = 60_000
 
 
