@@ -26,6 +26,8 @@ from seawall.runtime.seeds import seeded
 MOST_HALVINGS = 12
 # The pixels that the rows of one engine run may hold. This keeps its working memory small and flat.
 RUN_PIXELS = 2**19
+# A search's batch, where it has the choice. Smaller ones cost more time than they save passes.
+FEWEST_ROWS, FEWEST_LARGE_ROWS = 12, 3
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,13 @@ class ModelAdapter:
     @property
     def rows_per_run(self) -> int:
         return max(self.batch_size, RUN_PIXELS * (1 if self.device.type == "cpu" else 64) // self.pixels)
+
+    @property
+    def fewest_rows(self) -> int:
+        """A few large images keep a CPU as busy as many small ones do."""
+        if self.device.type != "cpu":
+            return FEWEST_ROWS
+        return min(FEWEST_ROWS, max(FEWEST_LARGE_ROWS, RUN_PIXELS // self.pixels))
 
     def match_labels(self, images: ImageSet) -> ImageSet:
         """The images, once their labels are sure to be this model's class numbers."""

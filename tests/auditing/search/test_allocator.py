@@ -51,6 +51,18 @@ def allocated(case, eps=None, **effort):
     return protocol, case.audit(eps=eps, protocol=protocol)
 
 
+def test_a_few_large_images_do_not_pay_for_a_batch_of_twelve():
+    def spent(side):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, 10))
+        x, protocol = torch.rand(3, 3, side, side), AllocatorAlone()
+        result = seawall.audit(model, (x, model(x).argmax(1)), 1e-6, protocol=protocol, proofs=False, progress=False)
+        assert result.robust.all()
+        return protocol.passes_for_an_image
+
+    assert EFFORT.least_passes <= spent(224) < spent(32) / 2
+
+
 def only_these_break(monkeypatch, names, chance):
     """The named moves are real for this share of their rows. Every other attempt stays at the clean image."""
     real = Move.run

@@ -14,9 +14,8 @@ from seawall.auditing.search.moves import FIRST_STEP, MOVES, UNTARGETED, Start
 from seawall.auditing.search.pairs import Pairs
 from seawall.auditing.unmasking.black_box import search_near_misses
 
-# A round is one move with one guide on a batch of pairs. Smaller batches cost more time than they save passes.
-FEWEST_ROWS = 12
-# A round takes at most this share of the passes so far, and only pairs with this share of the best pairs' rate.
+# A round is one move with one guide on a batch of pairs. It takes at most this share of the passes so far, and only
+# pairs with this share of the best pairs' rate.
 ROUND_SHARE, RATE_SHARE = 0.1, 0.25
 # This share of all passes goes to the least attacked pairs, however hopeless they look.
 EXPLORATION_SHARE = 0.12
@@ -49,7 +48,8 @@ class Allocator:
 
     def __init__(self, context: AttackContext, guide_wins: dict[Guide, float], effort: Effort) -> None:
         self.context, self.guides, self.effort = context, list(guide_wins), effort
-        images = max(FEWEST_ROWS, len(context.open_images()))
+        self.fewest_rows = context.adapter.fewest_rows
+        images = max(self.fewest_rows, len(context.open_images()))
         self.least_passes, self.most_passes = effort.least_passes * images, effort.most_passes * images
         with context.stage(FIRST_STEP.name):
             self.pairs = Pairs(context, effort.targets)
@@ -71,7 +71,7 @@ class Allocator:
                 self._explore(rates)
                 continue
             choice = self._likeliest(rates)
-            rate = rates[choice.rows[:FEWEST_ROWS], choice.move, choice.guide].mean()
+            rate = rates[choice.rows[: self.fewest_rows], choice.move, choice.guide].mean()
             if self.spent >= self.least_passes and rate * self.effort.passes_per_break < 1:
                 owed = self._owed()
                 if not owed.any():
@@ -91,17 +91,17 @@ class Allocator:
         return rates.masked_fill(repeated | ~self.pairs.is_open[:, None, None], 0)
 
     def _most_rows(self, move: int) -> int:
-        return max(FEWEST_ROWS, int(ROUND_SHARE * max(self.spent, self.least_passes) / MOVES[move].passes))
+        return max(self.fewest_rows, int(ROUND_SHARE * max(self.spent, self.least_passes) / MOVES[move].passes))
 
     def _likeliest(self, rates: Tensor) -> Choice:
         """The move and guide whose smallest batch has the best rate, with all pairs that are nearly as promising."""
         # A pair may fill several rows of a restart. Each further copy is taken to be less likely to be the one needed.
         copies = torch.arange(1, MOST_COPIES + 1)[:, None, None, None]
         rates = torch.where(RESTARTS | (copies == 1), rates / copies, 0).flatten(0, 1)
-        best = rates.topk(min(len(rates), FEWEST_ROWS), dim=0).values.mean(0)
+        best = rates.topk(min(len(rates), self.fewest_rows), dim=0).values.mean(0)
         move, guide = divmod(int(best.argmax()), len(self.guides))
         rate, rows = rates[:, move, guide].sort(descending=True, stable=True)
-        count = int((rate > RATE_SHARE * best.max()).sum().clamp(FEWEST_ROWS, self._most_rows(move)))
+        count = int((rate > RATE_SHARE * best.max()).sum().clamp(self.fewest_rows, self._most_rows(move)))
         return Choice(move, guide, rows[rate > 0][:count] % len(self.pairs))
 
     def _explore(self, rates: Tensor) -> None:
@@ -111,7 +111,7 @@ class Allocator:
         rate = rates[:, move, guide]
         rows = (torch.empty_like(rate).exponential_(generator=self.context.generator) / rate.sqrt()).argsort()
         rows = rows[rate[rows] > 0]
-        count = max(FEWEST_ROWS, self._most_rows(move) // len(self.explored))
+        count = max(self.fewest_rows, self._most_rows(move) // len(self.explored))
         rows = rows[self.pairs.passes[rows].argsort(stable=True)][:count]
         self.explored[move] += count * MOVES[move].passes
         if len(rows):

@@ -9,6 +9,7 @@ from torch import Tensor
 from seawall.auditing.context import AttackContext
 from seawall.auditing.guide import Guide
 from seawall.auditing.search.moves import UNTARGETED
+from seawall.models.adapter import FEWEST_ROWS
 
 FEWEST_IMAGES, IMAGE_SHARE = 16, 0.05
 # A guide that gets 96% as far as the best on an image has half a win there.
@@ -24,7 +25,9 @@ def try_guides(context: AttackContext, guides: Sequence[Guide]) -> dict[Guide, f
     clean_gap = context.clean_gap
     images = context.open_images()
     images = images[(context.nearest.gap / clean_gap)[images].argsort(stable=True)]
-    count = max(FEWEST_IMAGES, int(IMAGE_SHARE * len(images)))
+    # A lone guide is only compared with its blurred form, and a wrong choice there costs little.
+    fewest = FEWEST_IMAGES if len(guides) > 1 else FEWEST_IMAGES * context.adapter.fewest_rows // FEWEST_ROWS
+    count = max(fewest, int(IMAGE_SHARE * len(images)))
     # The nearer half: a break there is no waste. Not just the nearest, which any guide may break.
     images = images[:: max(1, len(images) // (2 * count))][:count]
 
