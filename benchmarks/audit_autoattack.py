@@ -34,12 +34,18 @@ def cached_autoattack(case: Case, work: Path, device: str) -> Cost:
 
 
 def autoattack(case: Case, device: str) -> Cost:
+    stands, passes, seconds = run_bare(case.model, case.x, case.y, case.norm, case.eps, device)
+    return Cost(int(stands.sum()), passes, seconds)
+
+
+def run_bare(model, x, y, norm: str, eps: float, device: str):
+    """Which images stand, the passes and the processor time, with none of seawall's probes and checks around it."""
     # Frozen weights spare it their gradients, which the audit spares itself.
-    counted = Counted(copy.deepcopy(case.model)).to(device).eval().requires_grad_(False)
-    attack = AutoAttack(counted, eps=case.eps, norm=case.norm.capitalize(), seed=0, device=device)
+    counted = Counted(copy.deepcopy(model)).to(device).eval().requires_grad_(False)
+    attack = AutoAttack(counted, eps=eps, norm=norm.capitalize(), seed=0, device=device)
     # cuDNN refuses a backward pass through an RNN in eval mode.
     torch.backends.cudnn.enabled = not any(isinstance(part, torch.nn.RNNBase) for part in counted.modules())
     started = time.process_time()
     with full_precision():
-        predicted = attack.run_standard_evaluation(case.x.to(device), case.y.to(device), batch_size=250)[1]
-    return Cost(int((predicted.cpu() == case.y).sum()), counted.passes, time.process_time() - started)
+        predicted = attack.run_standard_evaluation(x.to(device), y.to(device), batch_size=250)[1]
+    return predicted.cpu() == y, counted.passes, time.process_time() - started
