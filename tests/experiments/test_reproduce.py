@@ -2,6 +2,7 @@ import csv
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -48,6 +49,16 @@ def test_the_paper_scale_has_the_papers_settings(out):
         assert (recipe.schedule.epochs, recipe.schedule.batch_size, recipe.schedule.lr) == (60, 100, 1e-5)
     size = ecoc_setup.SIZES["paper"]
     assert (size.images, size.attacks.pgd_steps, size.attacks.carlini_wagner.steps) == (2000, 200, 1000)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_caption_names_the_help_that_indadvt_gets_on_colour(tmp_path, channels):
+    pixels = torch.randint(256, (200, 16, 16, channels), dtype=torch.uint8).numpy()
+    np.savez(tmp_path / "data.npz", x=pixels, y=np.arange(200) % 10)
+    workspace = Workspace(tmp_path, "small", str(tmp_path / "data.npz"), torch.device("cpu"))
+    specs = EXPERIMENTS["ecoc-table4"].specs(workspace)
+    assert ("stop_at_error and balanced" in ecoc_setup.additions(workspace, specs)) == (channels == 3)
+    assert {workspace.config(spec).recipe.eps_warmup for spec in specs} == {0.5 if channels == 3 else 0}
 
 
 def test_an_estimate_writes_nothing(cli, tmp_path):

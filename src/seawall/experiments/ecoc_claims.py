@@ -44,7 +44,8 @@ def claims(workspace: Workspace) -> Outputs:
         (spec.name, str(spec.seed), points(workspace.clean_accuracy(spec)), audited(audits[spec.name][spec.seed]))
         for spec in specs
     ]
-    label = setup.label(workspace, specs[0], _images(workspace), fewer_models=True)
+    label = setup.label(workspace, specs[0], _images(workspace), fewer_models=True, paper_attacks=False)
+    label += setup.additions(workspace, specs)
     caption = f"Robust accuracy by our audit, over {len(SEEDS)} seeds. The interval covers images and seeds. {label}"
     header = "claim", "model", "against", "points ahead", "95% interval", "verdict"
     tables = {"": Table(header, verdicts, caption), "seeds": Table(("model", "seed", "clean", "audit"), each, label)}

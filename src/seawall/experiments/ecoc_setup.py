@@ -1,10 +1,12 @@
 """The ECOC paper's models and attacks, at each scale."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from seawall.attacks.nearest_error import CarliniWagner
 from seawall.auditing.protocols.ecoc_paper import EcocPaper
+from seawall.defences.adversarial.recipes import ADVERSARIAL_LR, ADVERSARIAL_MUON_LR
 from seawall.experiments.workspace import RATES, ModelSpec, Workspace
 
 
@@ -15,9 +17,17 @@ class Size:
     effort: str
     training: dict[str, Any]  # in place of the paper's settings
     adversarial: dict[str, Any]  # for Table 4's models, on top of `training`
+    on_colour: dict[str, Any] = field(default_factory=dict)  # on top of `adversarial`
 
 
 OUR_OPTIMISER = {**RATES, "batch_size": 64, "momentum": 0.8, "weight_decay": 0, "checks": 1}
+ADVERSARIAL_OPTIMISER = {
+    "lr": ADVERSARIAL_LR,
+    "muon_lr": ADVERSARIAL_MUON_LR,
+    "batch_size": 128,
+    "momentum": 0.9,
+    "weight_decay": 0.03,
+}
 SIZES = {
     "paper": Size(2000, EcocPaper(), "standard", {}, {}),
     "large": Size(
@@ -33,6 +43,8 @@ SIZES = {
         "standard",
         {"network": "table5", "width": 0.25, "epochs": 0.7, **OUR_OPTIMISER},
         {"network": "cnn", "epochs": 0.5},
+        # In less time, or with no warm-up, many bits learn nothing from colour photos.
+        {"width": 0.5, "epochs": 3, "eps_warmup": 0.5, **ADVERSARIAL_OPTIMISER},
     ),
     "smoke": Size(
         8,
@@ -84,7 +96,8 @@ def model(workspace: Workspace, name: str) -> ModelSpec:
     spec = ADVERSARIAL_MODELS[name].with_settings(
         eps=eps(workspace), bits=16, code="random", step_size=1 / 3, eps_warmup=0
     )
-    return _scaled(workspace, spec).with_settings(**SIZES[workspace.scale].adversarial)
+    size = SIZES[workspace.scale]
+    return _scaled(workspace, spec).with_settings(**size.adversarial | (size.on_colour if workspace.colour else {}))
 
 
 def baseline(workspace: Workspace, rival: ModelSpec) -> ModelSpec:
@@ -97,20 +110,32 @@ def baseline(workspace: Workspace, rival: ModelSpec) -> ModelSpec:
         "eps": eps(workspace),
         "flip": workspace.colour,
     }
-    spec = ModelSpec(f"{BASELINE}, time of {rival.name}", "pgd-at", settings | RATES | {"checks": 2})
+    rates = {name: rival.settings.get(name, rate) for name, rate in RATES.items()}
+    spec = ModelSpec(f"{BASELINE}, time of {rival.name}", "pgd-at", settings | rates | {"checks": 2})
     return workspace.with_time_budget(spec, workspace.seconds(rival))
 
 
-def label(workspace: Workspace, example: ModelSpec, attacked: int, fewer_models: bool) -> str:
+def label(
+    workspace: Workspace, example: ModelSpec, attacked: int, fewer_models: bool, paper_attacks: bool = True
+) -> str:
     """What the figures were measured on, and what this scale reduces."""
     words = f"{workspace.data_name}, {attacked:,} attacked test images, Linf {eps(workspace):g} in pixel units."
     if workspace.scale == "paper":
         return f"The paper's settings. {words}"
     recipe, attacks = workspace.config(example).recipe, SIZES[workspace.scale].attacks
     fewer = "fewer models; " if fewer_models else ""
-    return (
-        f"Reduced scale ({workspace.scale}). {words} Reduced: {fewer}{recipe.network} "
-        f"networks of width {recipe.width:g}; {recipe.schedule.epochs:g} epochs with Muon; "
-        f"{attacks.pgd_steps} PGD steps; C&W with {attacks.carlini_wagner.searches} searches of "
-        f"{attacks.carlini_wagner.steps} steps."
+    steps = (
+        f"; {attacks.pgd_steps} PGD steps; C&W with {attacks.carlini_wagner.searches} searches of "
+        f"{attacks.carlini_wagner.steps} steps"
     )
+    return (
+        f"Reduced scale ({workspace.scale}). {words} Reduced: {fewer}{recipe.network} networks of width "
+        f"{recipe.width:g}; {recipe.schedule.epochs:g} epochs with Muon{steps if paper_attacks else ''}."
+    )
+
+
+def additions(workspace: Workspace, specs: Iterable[ModelSpec]) -> str:
+    """A sentence for a caption, where IndAdvT has help that its rival lacks."""
+    settings = [workspace.config(spec).plan.settings for spec in specs]
+    used = [name for name in ("stop_at_error", "balanced") if any(one.get(name) for one in settings)]
+    return f" IndAdvT has our {' and '.join(used)}, which RegAdvT and the paper lack." if used else ""

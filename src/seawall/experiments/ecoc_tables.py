@@ -63,6 +63,7 @@ class PaperTable:
             bars[name] = shares[0] or 0, strongest, ours[0].robust_accuracy
 
         caption = setup.label(workspace, specs[self.rival], self.images(workspace), len(specs) <= len(self.published))
+        caption += setup.additions(workspace, specs.values())
         norms = ["audit, Linf"]
         if CW in self.attacks:
             norms.append("audit, L2")
