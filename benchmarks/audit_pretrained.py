@@ -7,6 +7,7 @@ from audit_autoattack import run_bare
 from measuring import machine
 
 import seawall
+from seawall.data.images import from_arrays
 
 
 def main():
@@ -31,7 +32,8 @@ def main():
     audit(n=1, effort="quick")  # the first audit pays for imports
     ours, our_seconds = audit()
     show("standard", ours.robust, ours.passes, our_seconds)
-    stands, passes, seconds = run_bare(model, ours.original, ours.labels, ours.norm, ours.eps, options.device)
+    x, y = from_arrays(ours.original, ours.labels).batch()
+    stands, passes, seconds = run_bare(model, x, y, ours.norm, ours.eps, options.device)
     show("AutoAttack", stands, passes, seconds)
     print(
         f"{passes / ours.passes:.0f} times fewer passes, and {seconds / our_seconds:.0f} times less time. "
