@@ -300,7 +300,7 @@ class AuditResult(AuditRecord):
 
     @cached_property
     def original(self) -> Tensor:
-        """The images as they were audited. A stored result needs its data for this."""
+        """The audited images: bytes from 0 to 255 if the data has 8 bits. A stored result needs its data for this."""
         return self.read_images()
 
     @cached_property
