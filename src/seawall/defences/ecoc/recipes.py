@@ -47,7 +47,7 @@ def ecoc(task: Task) -> Recipe:
 
 
 def ecoc_quick(task: Task) -> Recipe:
-    """The paper's full-width ECOC(16,1), at its accuracy in the least time."""
+    """The paper's full-width ECOC(16,1), at its accuracy on Fashion-MNIST in the least time."""
     schedule = Schedule(task.epochs(0.17), 48, 3e-3, muon_lr=0.02, momentum=0.75, checks=1)
     return _recipe(task, Hinge(), schedule, network="table5")
 
