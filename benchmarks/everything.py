@@ -184,10 +184,8 @@ class Bench:
             line = "audit", self.run, "--data", DATA, "--n", size, "--eps", EPS, "--effort", "quick", "--out", out
             yield row("audit, quick", f"{size:,}", *times, line)
             result = seawall.load_audit(out)
-            floor = 2 * size * bare(self.model, images.batch(slice(64))[0], False)
-            yield row(
-                "verify", f"{size:,}", seconds(partial(seawall.verify, result, self.model)), floor, ["verify", out]
-            )
+            python = seconds(partial(seawall.verify, result, self.model))
+            yield row("verify", f"{size:,}", python, times[1], ["verify", out])
             yield row("report", f"{size:,}", seconds(partial(audit_page, result, find_section)))
             python = seconds(partial(seawall.compare, [result, result], self.new(), names=["a", "b"]))
             yield row(
