@@ -29,6 +29,7 @@ from seawall.report.tables import Table
 DATA, EPS = "fashion-mnist", 0.06
 HEADER = "feature", "input", "Python, s", "floor or peer, s", "command, s", "command's peak, GB"
 QUIET = {"progress": False}
+NEED_EPS = "advt", "certified", "pgd-at", "trades"
 
 
 def seconds(job):
@@ -151,7 +152,7 @@ class Bench:
         cases = [(name, "28 pixels", self.test, {}) for name in registry().recipes]
         cases += [("ecoc", "64 bits, 100 classes", large, {"bits": 64}), ("trades", "224 pixels", photos, {})]
         for name, size, images, settings in cases:
-            adversarial = {"eps": EPS} if "advt" in name or name in ("pgd-at", "trades") else {}
+            adversarial = {"eps": EPS} if any(word in name for word in NEED_EPS) else {}
             step = stepper(name, images, settings | adversarial)
             x = images.batch(slice(step.batch_size))[0]
             times = median_seconds({"ours": step, "floor": lambda step=step, x=x: step.model(x).sum().backward()}, 3)
