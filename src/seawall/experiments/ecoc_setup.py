@@ -43,7 +43,7 @@ SIZES = {
         "standard",
         {"network": "table5", "width": 0.25, "epochs": 0.7, **OUR_OPTIMISER},
         {"network": "cnn", "epochs": 0.5},
-        # In less time, or with no warm-up, many bits learn nothing from colour photos.
+        # The schedule of `ecoc-indadvt`, shortened. Under it, no bit stayed constant on CIFAR-10.
         {"width": 0.5, "epochs": 3, "eps_warmup": 0.5, **ADVERSARIAL_OPTIMISER},
     ),
     "smoke": Size(
