@@ -70,7 +70,7 @@ def test_a_recipe_lists_only_its_own_settings(cli):
     def listed(recipe):
         return {line.split()[0] for line in cli("recipes", recipe)[1].splitlines()[2:]}
 
-    assert listed("trades") - listed("pgd-at") == {"beta"}
+    assert listed("trades") - listed("pgd-at") == {"beta", "label_attack"}
     assert listed("pgd-at") - listed("simple") == {"eps", "norm", "attack_steps", "step_size", "eps_warmup"}
     assert listed("ecoc") - listed("simple") == {"bits", "heads", "code", "shared_order"}
     assert listed("sodef") - listed("odenet") == {"output_share"}

@@ -25,7 +25,7 @@ def _plan_from_1(plan: Fields) -> Fields:
     recipe, backbone = plan["recipe"], plan["backbone"]
     settings = {**recipe["architecture"], **recipe["method"], **recipe["schedule"], **recipe["augmentation"]}
     settings |= {**(recipe["head"] or {}), "codewords": plan["code"]}
-    settings |= dict.fromkeys(("relative_rates", "stop_at_error", "balanced"), False)
+    settings |= dict.fromkeys(("relative_rates", "stop_at_error", "balanced", "label_attack"), False)
     # Only the published schedules had 20 checks and no Muon.
     settings["precision"] = "float32" if settings["checks"] == 20 and not settings["muon_lr"] else "auto"
     kind = settings.pop("kind")

@@ -21,10 +21,13 @@ class Trades(Objective):
     Attributes:
         adversary: The attack, which raises the divergence from the clean scores.
         beta: The weight of the divergence.
+        label_attack: The attack raises the label's cross-entropy instead. The divergence has no slope at the clean
+            image, so its first step only follows the random start.
     """
 
     adversary: Adversary
     beta: float = 6.0
+    label_attack: bool = False
     stackable = True
 
     def __post_init__(self) -> None:
@@ -32,5 +35,8 @@ class Trades(Objective):
 
     def losses(self, learner: nn.Module, batch: Batch) -> Iterator[Tensor]:
         clean = learner(batch.pixels)
-        pixels = self.adversary.perturb(learner, batch, lambda scores, *_: _divergence(scores, clean.detach()))
+        if self.label_attack:
+            pixels = self.adversary.perturb(learner, batch)
+        else:
+            pixels = self.adversary.perturb(learner, batch, lambda scores, *_: _divergence(scores, clean.detach()))
         yield functional.cross_entropy(clean, batch.labels) + self.beta * _divergence(learner(pixels), clean).mean()
