@@ -6,7 +6,7 @@ from typing import Any
 
 from seawall.attacks.nearest_error import CarliniWagner
 from seawall.auditing.protocols.ecoc_paper import EcocPaper
-from seawall.defences.adversarial.recipes import ADVERSARIAL_LR, ADVERSARIAL_MUON_LR
+from seawall.defences.ecoc.recipes import ADVERSARIAL_SCHEDULE
 from seawall.experiments.workspace import RATES, ModelSpec, Workspace
 
 
@@ -22,11 +22,7 @@ class Size:
 
 OUR_OPTIMISER = {**RATES, "batch_size": 64, "momentum": 0.8, "weight_decay": 0, "checks": 1}
 ADVERSARIAL_OPTIMISER = {
-    "lr": ADVERSARIAL_LR,
-    "muon_lr": ADVERSARIAL_MUON_LR,
-    "batch_size": 128,
-    "momentum": 0.9,
-    "weight_decay": 0.03,
+    name: getattr(ADVERSARIAL_SCHEDULE, name) for name in ("lr", "muon_lr", "batch_size", "momentum", "weight_decay")
 }
 SIZES = {
     "paper": Size(2000, EcocPaper(), "standard", {}, {}),

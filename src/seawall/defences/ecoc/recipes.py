@@ -13,6 +13,7 @@ from seawall.training.recipe import WIDE_EPS, Recipe, Task
 from seawall.training.registry import Defence
 
 DROP_AT_END = (0.0, 1.0), (0.9, 1.0), (0.9, 0.1), (1.0, 0.1)
+ADVERSARIAL_SCHEDULE = Schedule(12, 128, ADVERSARIAL_LR, ADVERSARIAL_MUON_LR, weight_decay=0.03, checks=5)
 
 
 def _bits(task: Task) -> int:
@@ -64,7 +65,7 @@ def _adversary(task: Task) -> Adversary:
 def _adversarial(task: Task, objective: Objective) -> Recipe:
     # A bit that meets a hard threat early settles on one answer for every image.
     warmup = 0.5 if task.colour or task.threat().eps >= WIDE_EPS else 0.1
-    schedule = Schedule(task.epochs(12), 128, ADVERSARIAL_LR, ADVERSARIAL_MUON_LR, weight_decay=0.03, checks=5)
+    schedule = replace(ADVERSARIAL_SCHEDULE, epochs=task.epochs(ADVERSARIAL_SCHEDULE.epochs))
     return replace(_recipe(task, objective, schedule), eps_warmup=0 if task.paper else warmup)
 
 
