@@ -17,6 +17,8 @@ ADVERSARIAL_LR, ADVERSARIAL_MUON_LR = 0.015, 0.04
 BACKBONE_EPOCHS, BACKBONE_BETA = 10, 3.0
 # Where a one-step attack is enough. At a wider eps, a model learns to fool it.
 ONE_STEP_IMAGES, ONE_STEP_EPS = 20_000, 8 / 255
+# With an attack on the label, the usual weight costs much clean accuracy.
+ONE_STEP_BETA = 4.0
 
 
 def _recipe(task: Task, objective: Callable[[Adversary], Objective], epochs: float) -> Recipe:
@@ -34,23 +36,34 @@ def _recipe(task: Task, objective: Callable[[Adversary], Objective], epochs: flo
     )
 
 
-def pgd_at(task: Task) -> Recipe:
-    """One small network with PGD adversarial training."""
-    recipe, threat = _recipe(task, CrossEntropy, epochs=8), task.threat()
+def _suits_one_step(task: Task) -> bool:
+    """A large colour set is far from fitted, so width and epochs gain more than attack steps do."""
     large = task.colour and task.images >= ONE_STEP_IMAGES and not task.backbone
-    if not (large and task.norm == "linf" and threat.eps <= ONE_STEP_EPS):
-        return recipe
-    # Such a set is far from fitted, so more epochs gain more than more attack steps.
+    return large and task.norm == "linf" and task.threat().eps <= ONE_STEP_EPS
+
+
+def _one_step_recipe(task: Task, objective: Callable[[Adversary], Objective], epochs: float, width: float) -> Recipe:
+    recipe = _recipe(task, objective, epochs)
     return replace(
         recipe,
         network="smooth-resnet",
-        objective=CrossEntropy(Adversary(threat, 1, step_size=1.25)),
-        schedule=replace(recipe.schedule, epochs=task.epochs(20), batch_size=256),
+        width=width,
+        objective=objective(Adversary(task.threat(), 1, step_size=1.25)),
+        schedule=replace(recipe.schedule, batch_size=256),
     )
+
+
+def pgd_at(task: Task) -> Recipe:
+    """One small network with PGD adversarial training."""
+    if _suits_one_step(task):
+        return _one_step_recipe(task, CrossEntropy, epochs=20, width=1.0)
+    return _recipe(task, CrossEntropy, epochs=8)
 
 
 def trades(task: Task) -> Recipe:
     """One small network with TRADES."""
+    if _suits_one_step(task):
+        return _one_step_recipe(task, partial(Trades, beta=ONE_STEP_BETA, label_attack=True), epochs=22, width=1.333)
     return _recipe(task, partial(Trades, beta=BACKBONE_BETA) if task.backbone else Trades, epochs=30)
 
 
