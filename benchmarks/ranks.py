@@ -10,6 +10,7 @@ from seawall.training.runs import read_run
 
 FORMS = {"one thread": (1, 1), "two ranks": (2, 2), "two threads": (2, 1)}
 DATA = "--data", "fashion-mnist"
+WIDE = "--set", "network=smooth-resnet", "--set", "batch_size=256"
 
 
 def main():
@@ -18,6 +19,7 @@ def main():
         jobs = {
             "ecoc": ("train", "ecoc", *DATA, "--epochs", 0.2, "--set", "checks=1"),
             "pgd-at": ("train", "pgd-at", *DATA, "--epochs", 0.3, "--set", "checks=1"),
+            "pgd-at, wide": ("train", "pgd-at", *DATA, "--epochs", 0.1, "--set", "checks=1", *WIDE),
             "audit": ("audit", Path(work, "pgd-at", "one thread"), *DATA, "--eps", 0.06, "--n", 1000),
         }
         for name, line in jobs.items():
