@@ -25,11 +25,12 @@ from seawall.data.sources import load_test
 from seawall.defences.catalogue import find_section, registry
 from seawall.report.pages import audit_page
 from seawall.report.tables import Table
+from seawall.training.recipe import Task
+from seawall.training.settings import threat_of
 
 DATA, EPS = "fashion-mnist", 0.06
 HEADER = "feature", "input", "Python, s", "floor or peer, s", "command, s", "command's peak, GB"
 QUIET = {"progress": False}
-NEED_EPS = "advt", "certified", "pgd-at", "trades"
 
 
 def seconds(job):
@@ -152,7 +153,7 @@ class Bench:
         cases = [(name, "28 pixels", self.test, {}) for name in registry().recipes]
         cases += [("ecoc", "64 bits, 100 classes", large, {"bits": 64}), ("trades", "224 pixels", photos, {})]
         for name, size, images, settings in cases:
-            adversarial = {"eps": EPS} if any(word in name for word in NEED_EPS) else {}
+            adversarial = {"eps": EPS} if threat_of(registry().recipe(name, Task()).objective) else {}
             step = stepper(name, images, settings | adversarial)
             x = images.batch(slice(step.batch_size))[0]
             times = median_seconds({"ours": step, "floor": lambda step=step, x=x: step.model(x).sum().backward()}, 3)
