@@ -11,6 +11,7 @@ from seawall.experiments import workspace as workspace_module
 from seawall.experiments.reproduce import EXPERIMENTS
 from seawall.experiments.workspace import ModelSpec, Workspace
 from seawall.runtime.manifest import MANIFEST
+from seawall.training.runs import read_run
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +62,26 @@ def test_a_caption_names_the_help_that_indadvt_gets_on_colour(tmp_path, channels
     assert {workspace.config(spec).recipe.eps_warmup for spec in specs} == {0.5 if channels == 3 else 0}
 
 
-def test_an_estimate_writes_nothing(cli, tmp_path):
-    status, printed, _ = cli("reproduce", "ecoc-figure1", "--out", tmp_path, "--data", "sample", "--estimate")
+def test_warm_members_start_from_the_tables_single_network(cli, out):
+    assert cli("reproduce", "ecoc-table2-warm", "--out", out, "--scale", "smoke")[0] == 0
+    assert "starts as a copy of SIMPLE" in (out / "ecoc-table2-warm-smoke-sample.md").read_text()
+    workspace = Workspace(out, "smoke", "sample", torch.device("cpu"))
+    start, *ensembles = EXPERIMENTS["ecoc-table2-warm"].specs(workspace)
+    for spec in ensembles:
+        assert read_run(workspace.folder(spec)).plan.backbone.run == read_run(workspace.folder(start)).plan
+
+
+def test_the_warm_table_has_the_papers_width_and_runs_of_its_own(out):
+    workspace = Workspace(out, "small", "sample", torch.device("cpu"))
+    warm, cold = (EXPERIMENTS[name].specs(workspace) for name in ("ecoc-table2-warm", "ecoc-table2"))
+    recipe = workspace.config(warm[0]).recipe
+    assert (recipe.network, recipe.width) == ("table5", 1)
+    assert set(map(workspace.folder, warm)).isdisjoint(map(workspace.folder, cold))
+
+
+@pytest.mark.parametrize("name", ["ecoc-figure1", "ecoc-table2-warm"])
+def test_an_estimate_writes_nothing(cli, tmp_path, name):
+    status, printed, _ = cli("reproduce", name, "--out", tmp_path, "--data", "sample", "--estimate")
     assert status == 0
     assert "3 models that have yet to be trained" in printed
     assert not list(tmp_path.iterdir())

@@ -1,7 +1,7 @@
 """The ECOC paper's models and attacks, at each scale."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from seawall.attacks.nearest_error import CarliniWagner
@@ -50,6 +50,9 @@ SIZES = {
         {},
     ),
 }
+# Table 5's network passes the paper's accuracy on CIFAR-10 with these, and a copy of it learns a bit with the second.
+FULL_WIDTH = {"width": 1, "epochs": 8, "momentum": 0.9, "weight_decay": 0.02}
+WARM_START = {**RATES, "epochs": 1, "batch_size": 128, "weight_decay": 0.02, "checks": 1}
 BASELINE = "PGD-trained CNN"
 
 
@@ -94,6 +97,16 @@ def model(workspace: Workspace, name: str) -> ModelSpec:
     )
     size = SIZES[workspace.scale]
     return _scaled(workspace, spec).with_settings(**size.adversarial | (size.on_colour if workspace.colour else {}))
+
+
+def warm_started(workspace: Workspace, names: Iterable[str]) -> list[ModelSpec]:
+    """SIMPLE at full width, then ensembles whose members all start as copies of it."""
+    start = model(workspace, "SIMPLE")
+    if workspace.scale == "small":
+        start = replace(start, variant="full width").with_settings(**FULL_WIDTH)
+    short = {"epochs": start.settings["epochs"]} if workspace.scale == "smoke" else {}
+    settings = WARM_START | short | {"flip": workspace.colour}
+    return [start, *(replace(MODELS[n], backbone=start, variant="warm start").with_settings(**settings) for n in names)]
 
 
 def baseline(workspace: Workspace, rival: ModelSpec) -> ModelSpec:

@@ -46,9 +46,16 @@ class PaperTable:
             replace(setup.SIZES[workspace.scale].attacks, attacks=self.attacks).most_passes() + 300
         )
 
+    def baselines(self, workspace: Workspace) -> dict[str, ModelSpec]:
+        return {setup.BASELINE: setup.baseline(workspace, setup.model(workspace, self.rival))}
+
+    def label(self, workspace: Workspace) -> str:
+        specs = self.specs(workspace)
+        rival, fewer = setup.model(workspace, self.rival), len(specs) < len(self.published)
+        return setup.label(workspace, rival, self.images(workspace), fewer) + setup.additions(workspace, specs)
+
     def run(self, workspace: Workspace) -> Outputs:
-        specs = {spec.name: spec for spec in self.specs(workspace)}
-        specs[setup.BASELINE] = setup.baseline(workspace, specs[self.rival])
+        specs = {spec.name: spec for spec in self.specs(workspace)} | self.baselines(workspace)
         rows, audits, bars = [], {}, {}
         for name, spec in specs.items():
             attacked, ours = self._measure(workspace, spec)
@@ -62,9 +69,7 @@ class PaperTable:
             strongest = min(share for attack, share in attacked.items() if CW not in attack)
             bars[name] = shares[0] or 0, strongest, ours[0].robust_accuracy
 
-        caption = setup.label(workspace, specs[self.rival], self.images(workspace), len(specs) <= len(self.published))
-        caption += setup.additions(workspace, specs.values())
-        norms = ["audit, Linf"]
+        caption, norms = self.label(workspace), ["audit, Linf"]
         if CW in self.attacks:
             norms.append("audit, L2")
             caption += f" The L2 bound is {paper_threshold(workspace.test.shape[0]).eps:g}."
@@ -88,6 +93,24 @@ class PaperTable:
         return Experiment(title, {"small": small, "paper": paper}, self.specs, self.passes, self.run)
 
 
+class WarmStartTable(PaperTable):
+    """Its ensembles start from one trained network, which brings them to the paper's accuracy without a GPU."""
+
+    def specs(self, workspace: Workspace) -> list[ModelSpec]:
+        return setup.warm_started(workspace, ("ENSEMBLE6", self.rival))
+
+    def baselines(self, workspace: Workspace) -> dict[str, ModelSpec]:
+        return {}  # one with as much time would double the hours
+
+    def label(self, workspace: Workspace) -> str:
+        start, member, *_ = self.specs(workspace)
+        return (
+            f"{setup.label(workspace, start, self.images(workspace), fewer_models=True)} That training is SIMPLE's "
+            f"alone. Unlike the paper's, each member of an ensemble starts as a copy of SIMPLE, and then has "
+            f"epochs={member.settings['epochs']:g} of its own."
+        )
+
+
 PAIR = "SIMPLE", "ECOC(16,1)"
 FIVE = "SIMPLE", "ENSEMBLE6", "ECOC(16,4)", "ECOC(16,2)", "ECOC(16,1)"
 TWO_STEPS = "IndAdvT 2", "RegAdvT 2"
@@ -96,9 +119,12 @@ EXPERIMENTS = {
     "ecoc-table2": PaperTable(
         TABLE_2, "CIFAR-10", {"large": FIVE, "small": PAIR, "smoke": PAIR}, "ECOC(16,1)", COLUMNS, 0.5
     ).experiment("Ten attacks on single networks, voting ensembles and ECOC, on CIFAR-10.", "cifar10", "cifar10"),
+    "ecoc-table2-warm": WarmStartTable(TABLE_2, "CIFAR-10", {}, "ECOC(16,1)", COLUMNS, 0.5).experiment(
+        "The same at the paper's accuracy, with members that start from one trained network.", "cifar10", "cifar10"
+    ),
     "ecoc-table3": PaperTable(
         TABLE_3, "Fashion-MNIST", dict.fromkeys(("large", "small", "smoke"), FIVE), "ECOC(16,1)"
-    ).experiment("The same on Fashion-MNIST.", "fashion-mnist", "fashion-mnist"),
+    ).experiment("Table 2's attacks and models, on Fashion-MNIST.", "fashion-mnist", "fashion-mnist"),
     "ecoc-table4": PaperTable(TABLE_4, "CIFAR-10", ADVERSARIAL, "IndAdvT 2", ("PGD-es", "PGD-cw-es"), 2).experiment(
         "IndAdvT against RegAdvT.", "fashion-mnist", "cifar10"
     ),

@@ -39,9 +39,12 @@ def estimate(name: str, workspace: Workspace) -> str:
     }
     waiting = [spec for folder, spec in needed.items() if not folder.exists()]
     for spec in waiting:
-        step, steps = workspace.time_step(spec.backbone or spec)
-        settings = workspace.config(spec.backbone or spec).plan.settings
-        if spec.backbone and not spec.settings.get("finetune"):
+        # Where only a head is added, most of the time is its backbone's.
+        tuned = workspace.config(spec, trained=False).recipe.architecture.tunes_backbone
+        timed = spec if tuned else spec.backbone or spec
+        step, steps = workspace.time_step(timed)
+        settings = workspace.config(timed, trained=False).plan.settings
+        if timed is not spec and not spec.settings.get("finetune"):
             steps = len(workspace.splits[0]) // settings["batch_size"]  # the backbone sees each image once
         # A training step costs about as much as three passes of an attack, beside those of its own attack.
         passes = settings["batch_size"] * (3 + 2 * settings.get("attack_steps", 0))

@@ -53,6 +53,7 @@ class ModelSpec:
     paper: bool = False
     backbone: ModelSpec | None = None
     seed: int = SEED
+    variant: str = ""  # keeps apart the runs of models that have one name
 
     def with_settings(self, **settings: Any) -> ModelSpec:
         return replace(self, settings={**self.settings, **settings})
@@ -114,10 +115,14 @@ class Workspace:
         return int((predicted == examples[1]).sum()) / len(predicted)
 
     def folder(self, spec: ModelSpec) -> Path:
-        return self.out / "runs" / slug(f"{self.data_name} {self.scale} {spec.name} {spec.seed or ''}")
+        return self.out / "runs" / slug(f"{self.data_name} {self.scale} {spec.name} {spec.variant} {spec.seed or ''}")
 
-    def config(self, spec: ModelSpec) -> RunConfig:
-        registry, images = catalogue.registry(), self.splits[0]
+    def config(self, spec: ModelSpec, trained: bool = True) -> RunConfig:
+        """Without `trained`, a backbone has random weights, so that nothing has to be trained first."""
+        registry, images, backbone = catalogue.registry(), self.splits[0], None
+        if spec.backbone:
+            start = self.model(spec.backbone).cpu() if trained else self.config(spec.backbone, trained).build()
+            backbone = open_backbone(start, images.shape, registry)
         return configure(
             spec.recipe,
             images,
@@ -126,7 +131,7 @@ class Workspace:
             paper=spec.paper,
             settings=spec.settings,
             seed=spec.seed,
-            backbone=open_backbone(self.model(spec.backbone).cpu(), images.shape, registry) if spec.backbone else None,
+            backbone=backbone,
         )
 
     def model(self, spec: ModelSpec) -> nn.Module:
@@ -179,7 +184,7 @@ class Workspace:
 
     def time_step(self, spec: ModelSpec, repeats: int = 1) -> tuple[float, int]:
         """The seconds of one training step, from a trial of a few members, and the number of steps in the run."""
-        config = self.config(spec)
+        config = self.config(spec, trained=False)
         phase = config.phases()[0]
         trainer = Trainer(phase.part(config.build()).to(self.device), phase, self.splits[0], SEED)
         updaters = trainer.parallel.updaters
