@@ -107,7 +107,7 @@ class WarmStartTable(PaperTable):
         return (
             f"{setup.label(workspace, start, self.images(workspace), fewer_models=True)} That training is SIMPLE's "
             f"alone. Unlike the paper's, each member of an ensemble starts as a copy of SIMPLE, and then has "
-            f"epochs={member.settings['epochs']:g} of its own."
+            f"epochs={member.settings['epochs']:g} of its own. Such members are more alike, which can cost robustness."
         )
 
 
