@@ -39,12 +39,13 @@ def estimate(name: str, workspace: Workspace) -> str:
     }
     waiting = [spec for folder, spec in needed.items() if not folder.exists()]
     for spec in waiting:
+        config = workspace.config(spec, trained=False)
         # Where only a head is added, most of the time is its backbone's.
-        tuned = workspace.config(spec, trained=False).recipe.architecture.tunes_backbone
-        timed = spec if tuned else spec.backbone or spec
-        step, steps = workspace.time_step(timed)
-        settings = workspace.config(timed, trained=False).plan.settings
-        if timed is not spec and not spec.settings.get("finetune"):
+        if under_head := None if config.recipe.architecture.tunes_backbone else spec.backbone:
+            config = workspace.config(under_head, trained=False)
+        step, steps = workspace.time_step(config)
+        settings = config.plan.settings
+        if under_head and not spec.settings.get("finetune"):
             steps = len(workspace.splits[0]) // settings["batch_size"]  # the backbone sees each image once
         # A training step costs about as much as three passes of an attack, beside those of its own attack.
         passes = settings["batch_size"] * (3 + 2 * settings.get("attack_steps", 0))

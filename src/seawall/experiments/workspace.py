@@ -182,9 +182,8 @@ class Workspace:
         """On the whole test set."""
         return float(self.measured(spec, "clean", lambda model: self.accuracy(model, self.attacked(len(self.test)))))
 
-    def time_step(self, spec: ModelSpec, repeats: int = 1) -> tuple[float, int]:
+    def time_step(self, config: RunConfig, repeats: int = 1) -> tuple[float, int]:
         """The seconds of one training step, from a trial of a few members, and the number of steps in the run."""
-        config = self.config(spec, trained=False)
         phase = config.phases()[0]
         trainer = Trainer(phase.part(config.build()).to(self.device), phase, self.splits[0], SEED)
         updaters = trainer.parallel.updaters
@@ -202,5 +201,5 @@ class Workspace:
         for folder in self.folder(spec), draft_of(self.folder(spec)):
             if (folder / runs.RECORD).exists():
                 return spec.with_settings(epochs=runs.read_run(folder).plan.settings["epochs"])
-        step, steps = self.time_step(spec.with_settings(epochs=1), repeats=20)
+        step, steps = self.time_step(self.config(spec.with_settings(epochs=1), trained=False), repeats=20)
         return spec.with_settings(epochs=max(0.001, round(seconds / (step * steps), 3)))
