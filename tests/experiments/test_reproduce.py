@@ -62,24 +62,28 @@ def test_a_caption_names_the_help_that_indadvt_gets_on_colour(tmp_path, channels
     assert {workspace.config(spec).recipe.eps_warmup for spec in specs} == {0.5 if channels == 3 else 0}
 
 
-def test_warm_members_start_from_the_tables_single_network(cli, out):
-    assert cli("reproduce", "ecoc-table2-warm", "--out", out, "--scale", "smoke")[0] == 0
-    assert "starts as a copy of SIMPLE" in (out / "ecoc-table2-warm-smoke-sample.md").read_text()
+def test_warm_members_start_from_the_tables_single_network_and_are_compared_with_others(cli, out):
+    assert cli("reproduce", "ecoc-table2-long", "--out", out, "--scale", "smoke")[0] == 0
+    assert "starts as a copy of SIMPLE" in (out / "ecoc-table2-long-smoke-sample.md").read_text()
+    assert "Members that start apart" in (out / "ecoc-table2-long-smoke-sample-claims.md").read_text()
     workspace = Workspace(out, "smoke", "sample", torch.device("cpu"))
-    start, *ensembles = EXPERIMENTS["ecoc-table2-warm"].specs(workspace)
-    for spec in ensembles:
-        assert read_run(workspace.folder(spec)).plan.backbone.run == read_run(workspace.folder(start)).plan
+    single, apart, *warm = (
+        read_run(workspace.folder(s)).plan for s in EXPERIMENTS["ecoc-table2-long"].specs(workspace)
+    )
+    assert apart.backbone is None
+    assert [plan.backbone.run for plan in warm] == [single, single]
 
 
-def test_the_warm_table_has_the_papers_width_and_runs_of_its_own(out):
+def test_the_long_tables_have_their_own_widths_and_runs(out):
     workspace = Workspace(out, "small", "sample", torch.device("cpu"))
-    warm, cold = (EXPERIMENTS[name].specs(workspace) for name in ("ecoc-table2-warm", "ecoc-table2"))
-    recipe = workspace.config(warm[0]).recipe
-    assert (recipe.network, recipe.width) == ("table5", 1)
-    assert set(map(workspace.folder, warm)).isdisjoint(map(workspace.folder, cold))
+    tables = [EXPERIMENTS[name].specs(workspace) for name in ("ecoc-table2", "ecoc-table2-long", "ecoc-table3-long")]
+    recipes = [workspace.config(specs[1]).recipe for specs in tables]
+    assert [(recipe.width, recipe.schedule.epochs) for recipe in recipes] == [(0.25, 0.7), (1, 4), (0.25, 4)]
+    folders = [workspace.folder(spec) for specs in tables for spec in specs]
+    assert len(set(folders)) == len(folders)
 
 
-@pytest.mark.parametrize("name", ["ecoc-figure1", "ecoc-table2-warm"])
+@pytest.mark.parametrize("name", ["ecoc-figure1", "ecoc-table3-long"])
 def test_an_estimate_writes_nothing(cli, tmp_path, name):
     status, printed, _ = cli("reproduce", name, "--out", tmp_path, "--data", "sample", "--estimate")
     assert status == 0

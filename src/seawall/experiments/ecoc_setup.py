@@ -50,8 +50,9 @@ SIZES = {
         {},
     ),
 }
-# Table 5's network passes the paper's accuracy on CIFAR-10 with these, and a copy of it learns a bit with the second.
-FULL_WIDTH = {"width": 1, "epochs": 8, "momentum": 0.9, "weight_decay": 0.02}
+# At full width, Table 5's network passes the paper's accuracy on CIFAR-10 with the first of these.
+LONG_SINGLE = {"epochs": 8, "momentum": 0.9, "weight_decay": 0.02}
+LONG_ENSEMBLE = LONG_SINGLE | {"epochs": 4, "batch_size": 128}
 WARM_START = {**RATES, "epochs": 1, "batch_size": 128, "weight_decay": 0.02, "checks": 1}
 BASELINE = "PGD-trained CNN"
 
@@ -99,14 +100,20 @@ def model(workspace: Workspace, name: str) -> ModelSpec:
     return _scaled(workspace, spec).with_settings(**size.adversarial | (size.on_colour if workspace.colour else {}))
 
 
-def warm_started(workspace: Workspace, names: Iterable[str]) -> list[ModelSpec]:
-    """SIMPLE at full width, then ensembles whose members all start as copies of it."""
-    start = model(workspace, "SIMPLE")
-    if workspace.scale == "small":
-        start = replace(start, variant="full width").with_settings(**FULL_WIDTH)
+def trained_longer(workspace: Workspace, name: str, width: float) -> ModelSpec:
+    """Only the small scale has models that are too weak, so the others keep theirs."""
+    spec = model(workspace, name)
+    if workspace.scale != "small":
+        return spec
+    schedule = LONG_SINGLE if spec.recipe == "simple" else LONG_ENSEMBLE
+    return replace(spec, variant=f"long {width:g}").with_settings(**schedule, width=width)
+
+
+def warm_started(workspace: Workspace, name: str, start: ModelSpec) -> ModelSpec:
+    """An ensemble whose members all start as copies of one trained network."""
     short = {"epochs": start.settings["epochs"]} if workspace.scale == "smoke" else {}
-    settings = WARM_START | short | {"flip": workspace.colour}
-    return [start, *(replace(MODELS[n], backbone=start, variant="warm start").with_settings(**settings) for n in names)]
+    spec = replace(MODELS[name], name=f"{name}, warm start", backbone=start, variant=start.variant)
+    return spec.with_settings(**WARM_START | short, flip=workspace.colour)
 
 
 def baseline(workspace: Workspace, rival: ModelSpec) -> ModelSpec:
@@ -145,6 +152,6 @@ def label(
 
 def additions(workspace: Workspace, specs: Iterable[ModelSpec]) -> str:
     """A sentence for a caption, where IndAdvT has help that its rival lacks."""
-    settings = [workspace.config(spec).plan.settings for spec in specs]
+    settings = [workspace.config(spec).plan.settings for spec in specs if spec.recipe == "ecoc-indadvt"]
     used = [name for name in ("stop_at_error", "balanced") if any(one.get(name) for one in settings)]
     return f" IndAdvT has our {' and '.join(used)}, which RegAdvT and the paper lack." if used else ""

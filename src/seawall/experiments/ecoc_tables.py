@@ -18,6 +18,7 @@ CLAIMS = [
     *((SHARED, f"ECOC({bits},1)", f"ECOC({bits},{heads})") for bits in (16, 32, 64) for heads in (2, 4)),
     *((VOTING, "ECOC(16,1)", f"ENSEMBLE{members}") for members in (6, 16)),
     ("ECOC beats a single network", "ECOC(16,1)", "SIMPLE"),
+    ("Members that start apart beat copies of one network", "ECOC(16,1)", "ECOC(16,1), warm start"),
     *((INDIVIDUAL, f"IndAdvT {steps}", f"RegAdvT {steps}") for steps in (2, 5)),
     *((PLAIN, rival, setup.BASELINE) for rival in ("ECOC(16,1)", "IndAdvT 2")),
 ]
@@ -93,21 +94,27 @@ class PaperTable:
         return Experiment(title, {"small": small, "paper": paper}, self.specs, self.passes, self.run)
 
 
-class WarmStartTable(PaperTable):
-    """Its ensembles start from one trained network, which brings them to the paper's accuracy without a GPU."""
+@dataclass(frozen=True, kw_only=True)
+class LongTable(PaperTable):
+    """Fewer models with longer training, and ensembles whose members start from the table's SIMPLE."""
+
+    width: float  # at the small scale
+    warm: Sequence[str]
 
     def specs(self, workspace: Workspace) -> list[ModelSpec]:
-        return setup.warm_started(workspace, ("ENSEMBLE6", self.rival))
+        single, ensemble = (setup.trained_longer(workspace, name, self.width) for name in ("SIMPLE", self.rival))
+        return [single, ensemble, *(setup.warm_started(workspace, name, single) for name in self.warm)]
 
     def baselines(self, workspace: Workspace) -> dict[str, ModelSpec]:
         return {}  # one with as much time would double the hours
 
     def label(self, workspace: Workspace) -> str:
-        start, member, *_ = self.specs(workspace)
+        single, ensemble, warm, *_ = self.specs(workspace)
+        epochs = [workspace.config(spec).recipe.schedule.epochs for spec in (single, warm)]
         return (
-            f"{setup.label(workspace, start, self.images(workspace), fewer_models=True)} That training is SIMPLE's "
-            f"alone. Unlike the paper's, each member of an ensemble starts as a copy of SIMPLE, and then has "
-            f"epochs={member.settings['epochs']:g} of its own. Such members are more alike, which can cost robustness."
+            f"{setup.label(workspace, ensemble, self.images(workspace), fewer_models=True)} SIMPLE has "
+            f"epochs={epochs[0]:g}. With a warm start, which the paper lacks, each member starts as a copy of SIMPLE, "
+            f"and has epochs={epochs[1]:g} of its own. Such members are more alike, which can cost robustness."
         )
 
 
@@ -119,12 +126,17 @@ EXPERIMENTS = {
     "ecoc-table2": PaperTable(
         TABLE_2, "CIFAR-10", {"large": FIVE, "small": PAIR, "smoke": PAIR}, "ECOC(16,1)", COLUMNS, 0.5
     ).experiment("Ten attacks on single networks, voting ensembles and ECOC, on CIFAR-10.", "cifar10", "cifar10"),
-    "ecoc-table2-warm": WarmStartTable(TABLE_2, "CIFAR-10", {}, "ECOC(16,1)", COLUMNS, 0.5).experiment(
-        "The same at the paper's accuracy, with members that start from one trained network.", "cifar10", "cifar10"
+    "ecoc-table2-long": LongTable(
+        TABLE_2, "CIFAR-10", {}, "ECOC(16,1)", COLUMNS, 0.5, width=1, warm=("ECOC(16,1)", "ENSEMBLE6")
+    ).experiment(
+        "The same at full width and with longer training, with and without a warm start.", "cifar10", "cifar10"
     ),
     "ecoc-table3": PaperTable(
         TABLE_3, "Fashion-MNIST", dict.fromkeys(("large", "small", "smoke"), FIVE), "ECOC(16,1)"
     ).experiment("Table 2's attacks and models, on Fashion-MNIST.", "fashion-mnist", "fashion-mnist"),
+    "ecoc-table3-long": LongTable(
+        TABLE_3, "Fashion-MNIST", {}, "ECOC(16,1)", width=0.25, warm=("ECOC(16,1)",)
+    ).experiment("The same with longer training, with and without a warm start.", "fashion-mnist", "fashion-mnist"),
     "ecoc-table4": PaperTable(TABLE_4, "CIFAR-10", ADVERSARIAL, "IndAdvT 2", ("PGD-es", "PGD-cw-es"), 2).experiment(
         "IndAdvT against RegAdvT.", "fashion-mnist", "cifar10"
     ),
