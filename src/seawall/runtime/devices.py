@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from seawall.runtime.allocator import keep_thread_heaps
 from seawall.runtime.errors import InputError, TrainingError
 
 Device = str | torch.device | None
@@ -132,6 +133,7 @@ def workers(jobs: int, device: torch.device) -> Iterator[Mapper]:
         torch.get_num_threads()
         torch.set_num_threads(cores // count)
 
+    keep_thread_heaps()
     pool = ThreadPoolExecutor(count, initializer=take_share)
     try:
         yield pool.map
