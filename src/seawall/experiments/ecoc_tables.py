@@ -110,7 +110,7 @@ class LongTable(PaperTable):
 
     def label(self, workspace: Workspace) -> str:
         single, ensemble, warm, *_ = self.specs(workspace)
-        epochs = [workspace.config(spec).recipe.schedule.epochs for spec in (single, warm)]
+        epochs = [workspace.config(spec, trained=False).recipe.schedule.epochs for spec in (single, warm)]
         return (
             f"{setup.label(workspace, ensemble, self.images(workspace), fewer_models=True)} SIMPLE has "
             f"epochs={epochs[0]:g}. With a warm start, which the paper lacks, each member starts as a copy of SIMPLE, "
