@@ -79,6 +79,8 @@ def test_the_long_tables_have_their_own_widths_and_runs(out):
     tables = [EXPERIMENTS[name].specs(workspace) for name in ("ecoc-table2", "ecoc-table2-long", "ecoc-table3-long")]
     recipes = [workspace.config(specs[1]).recipe for specs in tables]
     assert [(recipe.width, recipe.schedule.epochs) for recipe in recipes] == [(0.25, 0.7), (1, 4), (0.25, 4)]
+    single = workspace.config(tables[1][0]).recipe
+    assert (single.network, single.width) == ("table5", 1)
     folders = [workspace.folder(spec) for specs in tables for spec in specs]
     assert len(set(folders)) == len(folders)
 
